@@ -1,0 +1,47 @@
+"""Small tools shared by the special functions."""
+
+from collections.abc import Callable, Iterable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+
+
+def as_float(x: ArrayLike) -> Array:
+    """Widen to float64: left alone, JAX computes the logarithm of an int32 in float32."""
+    return jnp.asarray(x, dtype=float)
+
+
+def horner(coefficients: Iterable[float], x: Array) -> Array:
+    """The polynomial with these coefficients, constant term first, as straight-line arithmetic."""
+    *rest, leading = map(float, coefficients)
+    total = jnp.full_like(x, leading)
+    for coefficient in reversed(rest):
+        total = total * x + coefficient
+    return total
+
+
+def with_partials(*partials: Callable[..., Array]) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    """Give an elementwise function its derivatives, one function of the same arguments for each argument.
+
+    Arguments that are not being differentiated cost nothing, and an infinite slope in one does no harm.
+    """
+
+    def decorate(function: Callable[..., Array]) -> Callable[..., Array]:
+        differentiable = jax.custom_jvp(jax.jit(function))
+
+        def rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+            value = differentiable(*primals)
+            terms = [
+                partial(*primals) * tangent
+                for partial, tangent in zip(partials, tangents)
+                if not isinstance(tangent, SymbolicZero)
+            ]
+            return value, sum(terms, jnp.zeros_like(value))
+
+        differentiable.defjvp(rule, symbolic_zeros=True)
+        return differentiable
+
+    return decorate
