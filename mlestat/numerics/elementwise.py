@@ -1,10 +1,11 @@
 """Small tools shared by the special functions."""
 
 from collections.abc import Callable, Iterable
+from functools import wraps
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
@@ -30,7 +31,12 @@ def with_partials(*partials: Callable[..., Array]) -> Callable[[Callable[..., Ar
     """
 
     def decorate(function: Callable[..., Array]) -> Callable[..., Array]:
-        differentiable = jax.custom_jvp(jax.jit(function))
+        @jax.custom_jvp
+        @jax.jit
+        @wraps(function)
+        def differentiable(*arguments: Array) -> Array:
+            # Without the barrier XLA copies the arithmetic into every entry of a Hessian that uses it.
+            return lax.optimization_barrier(function(*arguments))
 
         def rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
             value = differentiable(*primals)

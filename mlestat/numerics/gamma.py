@@ -92,12 +92,6 @@ def betaln(a: ArrayLike, b: ArrayLike) -> Array:
     return _betaln(as_float(a), as_float(b))
 
 
-@with_partials(lambda a, b: -_difference(0)(a, b), lambda a, b: -_difference(0)(b, a))
-def _betaln(a: Array, b: Array) -> Array:
-    smaller, larger = jnp.minimum(a, b), jnp.maximum(a, b)
-    return gammaln(smaller) - log_rising(larger, smaller)
-
-
 @cache
 def _polygamma(n: int) -> Callable[..., Array]:
     @with_partials(lambda x: _polygamma(n + 1)(x))
@@ -118,6 +112,12 @@ def _difference(n: int) -> Callable[..., Array]:
         return jnp.where(cancels, _leading_difference(n, x, k) + (end_series - start_series), end - start)
 
     return difference
+
+
+@with_partials(lambda a, b: -_difference(0)(a, b), lambda a, b: -_difference(0)(b, a))
+def _betaln(a: Array, b: Array) -> Array:
+    smaller, larger = jnp.minimum(a, b), jnp.maximum(a, b)
+    return gammaln(smaller) - log_rising(larger, smaller)
 
 
 def _shift(n: int) -> int:
