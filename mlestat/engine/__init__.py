@@ -1,0 +1,1 @@
+"""Sums over rows of a traced function, with exact derivatives."""

@@ -1,0 +1,1 @@
+"""What users hand in: data, parameters and their constraints."""

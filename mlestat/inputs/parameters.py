@@ -1,0 +1,214 @@
+"""The parameter space: the user's natural values, and the free coordinates behind them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlestat.errors import InputError
+from mlestat.inputs.constraints import Constrained
+from mlestat.inputs.layout import Layout, Leaf, listing
+from mlestat.inputs.transforms import Coupled, Interval
+from mlestat.inputs.trees import flatten
+from mlestat.numerics.arrays import EPSILON, Array, namespace
+
+
+class _Group(NamedTuple):
+    """Elements that one constraint ties together."""
+
+    transform: Coupled
+    elements: np.ndarray
+    coordinates: slice
+
+
+class Parameters:
+    """`init` and `fixed`, checked. Coordinates come first for the lone elements, then for each group."""
+
+    def __init__(self, init: Any, fixed: Mapping[str, Any] | None = None) -> None:
+        outline, names, leaves = flatten(init, "theta")
+        wrapped = [leaf if isinstance(leaf, Constrained) else Constrained(leaf) for leaf in leaves]
+        starts = [_numbers(name, leaf.value) for name, leaf in zip(names, wrapped)]
+        if not sum(start.size for start in starts):
+            raise InputError("init holds no parameters. Give a number or an array for each.")
+        described = [Leaf(name, s.shape, _labels(w.value)) for name, s, w in zip(names, starts, wrapped)]
+        self.layout, self._wrapped = Layout(outline, tuple(described)), wrapped
+        start = np.concatenate([start.ravel() for start in starts])
+        self.lower, self.upper = np.hstack([_limits(leaf, w) for leaf, w in zip(described, wrapped)])
+
+        self.values, self.held = start.copy(), np.zeros(start.size, bool)
+        if fixed is not None:
+            positions, numbers = self.layout.assign(fixed, "fixed")
+            self.values[positions], self.held[positions] = numbers, True
+        self._check_limits()
+
+        lone = ~self.held
+        for span, wrapper in zip(self.layout.spans, wrapped):
+            lone[span] &= wrapper.coupling is None
+        self._lone = np.flatnonzero(lone)
+        self._interval = Interval(self.lower[lone], self.upper[lone])
+        self._groups: list[_Group] = []
+        self.size = self._lone.size
+        for leaf, span, wrapper in zip(described, self.layout.spans, wrapped):
+            if wrapper.coupling is not None:
+                self._add_groups(leaf, span, wrapper.coupling, start)
+
+        self.logarithmic = np.concatenate(
+            [self._interval.logarithmic, *(group.transform.logarithmic() for group in self._groups)]
+        )
+        self.start = self.unconstrain(start)
+        # Where each element comes from among the held values, the lone elements and the groups.
+        self._source = np.arange(start.size)
+        moving = np.concatenate([self._lone, *(group.elements for group in self._groups)])
+        self._source[moving] = start.size + np.arange(moving.size)
+        self._is_identity = self._lone.size == start.size and not self.logarithmic.any()
+
+    def coordinates_of(self, start: Any) -> np.ndarray:
+        """Another start, given as a pytree like the first, with or without its wrappers."""
+        _, names, leaves = flatten(start, "theta")
+        given = {name: leaf.value if isinstance(leaf, Constrained) else leaf for name, leaf in zip(names, leaves)}
+        if {name: np.shape(value) for name, value in given.items()} != {
+            own.name: own.shape for own in self.layout.leaves
+        }:
+            raise InputError(f"Each of starts must have the names and shapes of init, but one is {start!r}.")
+        wrapped = [replace(first, value=given[leaf.name]) for leaf, first in zip(self.layout.leaves, self._wrapped)]
+        return self.unconstrain(Parameters(self.layout.outline.build(wrapped)).values)
+
+    def unconstrain(self, natural: Array) -> Array:
+        groups = [group.transform.unconstrain(natural[group.elements]) for group in self._groups]
+        return namespace(natural).concatenate([self._interval.unconstrain(natural[self._lone]), *groups])
+
+    def natural(self, free: Array) -> Array:
+        if self._is_identity:
+            return free
+        lone = self._interval.expand(free[: self._lone.size])[0]
+        groups = [g.transform.constrain(free[g.coordinates], self.values[g.elements]) for g in self._groups]
+        return namespace(free).concatenate([self.values, lone, *groups])[self._source]
+
+    def jacobian(self, free: Array) -> Array:
+        """The derivative of each element by each coordinate."""
+        return self.derivatives(free, np.zeros(self.values.size))[0]
+
+    def derivatives(self, free: Array, gradient: Array) -> tuple[Array, Array]:
+        """The Jacobian, and what the bending of the coordinates adds to a Hessian with this natural gradient."""
+        xp = namespace(free, gradient)
+        _, slope, bend = self._interval.expand(free[: self._lone.size])
+        jacobians, curvatures = [xp.diag(slope)], [xp.diag(bend * gradient[self._lone])]
+        for transform, elements, coordinates in self._groups:
+            jacobian, curvature = transform.derivatives(free[coordinates], self.values[elements], gradient[elements])
+            jacobians.append(xp.asarray(jacobian) * ~self.held[elements, None])
+            curvatures.append(xp.asarray(curvature))
+        held = xp.zeros((self.values.size, 0))
+        return _block_diagonal([held, *jacobians])[self._source], _block_diagonal(curvatures)
+
+    def pull_back(self, free: Array, gradient: Array, hessian: Array) -> tuple[Array, Array]:
+        """A gradient and Hessian on the natural scale, as those in the coordinates."""
+        if self._is_identity:
+            return gradient, hessian
+        xp = namespace(free, gradient)
+        if self.held.any():  # a derivative may be infinite at a value that is held on an edge
+            gradient, hessian = xp.where(self.held, 0, gradient), xp.where(self.held | self.held[:, None], 0, hessian)
+        jacobian, curvature = self.derivatives(free, gradient)
+        return gradient @ jacobian, jacobian.T @ hessian @ jacobian + curvature
+
+    def resolution(self, free: np.ndarray) -> np.ndarray:
+        """The smallest change of each coordinate that rounding does not swallow."""
+        jacobian = np.abs(self.jacobian(free))
+        needed = np.where(jacobian > 0, np.abs(self.natural(free))[:, None] / jacobian, np.inf).min(axis=0)
+        return EPSILON * np.maximum(np.abs(free), needed)
+
+    def on_edge(self, natural: np.ndarray) -> np.ndarray:
+        """Which of the elements that are not held lie on the edge of their constraint."""
+        edge = (natural == self.lower) | (natural == self.upper)
+        for group in self._groups:
+            edge[group.elements] = group.transform.on_edge(natural[group.elements])
+        return edge & ~self.held
+
+    def tangent_projection(self) -> np.ndarray:
+        """Removes from a natural gradient the part that would leave a simplex or break a symmetry."""
+        projection = np.eye(self.values.size)
+        for transform, elements, _ in self._groups:
+            unheld = type(transform)((False,) * transform.size)
+            origin = np.zeros(unheld.logarithmic().size)
+            jacobian = np.asarray(unheld.derivatives(origin, self.values[elements], 0 * self.values[elements])[0])
+            projection[np.ix_(elements, elements)] = jacobian @ np.linalg.pinv(jacobian)
+        return projection
+
+    def _check_limits(self) -> None:
+        inside = (self.lower < self.values) & (self.values < self.upper)
+        closed = (self.lower <= self.values) & (self.values <= self.upper)
+        for position in np.flatnonzero(~np.where(self.held, closed, inside))[:1]:
+            name, value = self.layout.names[position], self.values[position]
+            limits = f"{self.lower[position]:g} and {self.upper[position]:g}"
+            if self.held[position]:
+                raise InputError(f"{name} is fixed at {value:g}, outside its limits of {limits}.")
+            if not np.isfinite(value):
+                raise InputError(f"The start of {name} is {value:g}. Give it a finite start.")
+            raise InputError(f"The start of {name} is {value:g}, but must lie strictly between {limits}.")
+
+    def _add_groups(self, leaf: Leaf, span: slice, coupling: type[Coupled], start: np.ndarray) -> None:
+        own = leaf.shape[-coupling.axes :]
+        if len(own) < coupling.axes or len(set(own)) > 1 or 0 in own:
+            kind = "a vector" if coupling.axes == 1 else "a square matrix"
+            raise InputError(f"{leaf.name} must be {kind} to be {coupling.requirement}; its shape is {leaf.shape}.")
+        for elements in np.arange(span.start, span.stop).reshape(-1, math.prod(own)):
+            self._mirror_held(elements, elements.reshape(own).T.ravel())
+            transform = coupling(tuple(self.held[elements].tolist()))
+            if not transform.contains(start[elements]):
+                shown = start[elements].reshape(own).tolist()
+                raise InputError(f"The start of {leaf.name} must be {coupling.requirement}, but is {shown}.")
+            if any(transform.held) and not transform.admits(self.values[elements]):
+                names = listing([self.layout.names[i] for i in elements if self.held[i]])
+                raise InputError(f"With {names} fixed as given, {leaf.name} cannot be {coupling.requirement}.")
+            self.lower[elements], self.upper[elements] = transform.limits()
+            count = transform.logarithmic().size
+            self._groups.append(_Group(transform, elements, slice(self.size, self.size + count)))
+            self.size += count
+            if not count:  # such as the last share of a simplex
+                self.values[elements] = transform.constrain(np.zeros(0), self.values[elements])
+                self.held[elements] = True
+
+    def _mirror_held(self, elements: np.ndarray, mirrored: np.ndarray) -> None:
+        """Holding one element of a symmetric matrix holds its twin."""
+        held = self.held[elements]
+        for position in elements[held & self.held[mirrored] & (self.values[elements] != self.values[mirrored])]:
+            raise InputError(f"{self.layout.names[position]} and its mirror image are fixed at different values.")
+        self.values[mirrored[held]], self.held[mirrored[held]] = self.values[elements[held]], True
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "biuf":
+            return array.astype(float)
+    except ValueError:
+        pass
+    raise InputError(f"The start of {name} must be a real number or an array of them, not {value!r}.")
+
+
+def _labels(value: Any) -> tuple[Any, ...] | None:
+    """The index of a pandas Series."""
+    return tuple(value.keys()) if hasattr(value, "keys") and np.ndim(value) == 1 else None
+
+
+def _limits(leaf: Leaf, wrapper: Constrained) -> np.ndarray:
+    limits = np.empty((2, *leaf.shape))
+    try:
+        limits[0], limits[1] = wrapper.lower, wrapper.upper
+    except (TypeError, ValueError):
+        raise InputError(f"The limits of {leaf.name} must be numbers that fit its shape, {leaf.shape}.") from None
+    if not (limits[0] < limits[1]).all():
+        raise InputError(f"The lower limit of {leaf.name} must be below its upper limit.")
+    return limits.reshape(2, -1)
+
+
+def _block_diagonal(blocks: list[Array]) -> Array:
+    if len(blocks) == 1:
+        return blocks[0]
+    xp, width, rows, left = namespace(*blocks), sum(block.shape[1] for block in blocks), [], 0
+    for block in blocks:
+        height, own = block.shape
+        rows.append(xp.concatenate([xp.zeros((height, left)), block, xp.zeros((height, width - left - own))], axis=1))
+        left += own
+    return xp.concatenate(rows)

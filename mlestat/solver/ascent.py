@@ -1,0 +1,131 @@
+"""Drives Newton's method from the host, starting on a subsample where there are many rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlestat.numerics.arrays import Array
+from mlestat.solver import newton
+from mlestat.solver.newton import Evaluation, State, Strategy
+from mlestat.solver.objective import Evaluator, Objective
+
+WELL_CONDITIONED = 1e-8  # above this scaled eigenvalue, a plain Hessian gives standard errors to seven digits
+_ROUGH = Strategy(tolerance=0.05, patience=300)  # a subsample's maximum is itself many standard errors off
+_MOST_GRADIENT_STEPS = 15
+
+
+class Footprint(NamedTuple):
+    point: np.ndarray
+    value: float
+    decrement: float
+    sharpness: float  # the largest curvature
+
+
+class Ascent(NamedTuple):
+    state: State
+    trail: list[Footprint]
+    iterations: int
+    met_wall: bool = False  # one of the last trial points lay where the criterion is not finite
+
+    @property
+    def is_regular(self) -> bool:
+        """Certified, and with nothing in its history that calls for a second look."""
+        state = self.state
+        moved = len(self.trail) > 1 and self.trail[0].decrement > 1e-20 * state.unit
+        conditioned = state.curvature.eigenvalues[0] > WELL_CONDITIONED
+        return bool(state.certified and conditioned and moved and not state.creeping)
+
+
+def climb(
+    evaluate: Evaluator,
+    start: Array,
+    strategy: Strategy,
+    unit: float,
+    first: Evaluation | None = None,
+    drift: float = np.inf,
+) -> Ascent | None:
+    """Newton's method to its end, or None if the criterion is not finite at the start."""
+    first = evaluate(start) if first is None else first
+    if not first.is_finite:
+        return None
+    state = newton.init(start, first, strategy, unit, drift)
+    trail, last_wall = [_footprint(state)], -np.inf
+    while state.running:
+        evaluation = evaluate(state.trial)
+        if not abs(evaluation.value) < np.inf:
+            last_wall = state.iterations
+        state = newton.step(state, evaluation, strategy)
+        if state.evaluation is evaluation:
+            trail.append(_footprint(state))
+    return Ascent(state, trail, int(state.iterations), bool(state.iterations - last_wall < 12))
+
+
+def _footprint(state: State) -> Footprint:
+    sharpness = np.abs(state.evaluation.hessian.diagonal()).max()
+    return Footprint(state.point, state.evaluation.value, state.decrement, sharpness)
+
+
+def unit_of(evaluation: Evaluation, rows: int) -> float:
+    """One, for a true log-likelihood. A criterion in tiny units, such as a bare sum of squares, gets a tiny one."""
+    mean = evaluation.magnitude / rows
+    return float(mean * 1e3) if 0 < mean < 1e-3 else 1.0
+
+
+def climb_from_subsample(objective: Objective, start: Array, strategy: Strategy) -> Ascent | None:
+    """Converge on a subsample, go on with gradients alone, and take the exact Hessian once, at the end."""
+    criterion = objective.criterion.subsample()
+    if criterion is None:
+        return None
+    coarse = Objective(criterion, objective.parameters)
+    rough = climb_from_subsample(coarse, start, _ROUGH)
+    if rough is None:
+        first = coarse.evaluate(start)
+        rough = climb(coarse.evaluate, start, _ROUGH, unit_of(first, criterion.rows), first)
+    if rough is None or rough.state.running or rough.state.decrement >= _ROUGH.tolerance * rough.state.unit:
+        return None
+
+    unit, share = rough.state.unit, criterion.rows / objective.criterion.rows
+    guide = rough.state.curvature._replace(root=rough.state.curvature.root * np.sqrt(share))
+    point, steps, drift = rough.state.point, 0, np.inf
+    if guide.is_definite:
+        enough = max(strategy.tolerance, 1e-16 * objective.criterion.rows) * unit
+        point, steps = _follow_gradients(objective, newton.finish(rough.state), guide.root, enough)
+    exact = objective.evaluate(point)
+    if guide.is_definite and exact.is_finite:
+        # A curvature so near the subsample's, many standard errors away, cannot change over a tiny step.
+        ratios = 1 - np.linalg.eigvalsh(guide.drift(exact.hessian))
+        remaining = np.sum((exact.gradient @ guide.root) ** 2)
+        if ratios.min() > 0.2 and ratios.max() < 5 and remaining < 3e-16 * objective.criterion.rows * unit:
+            drift = 0.0
+    ascent = climb(objective.evaluate, point, strategy._replace(patience=50), unit, exact, drift)
+    if ascent is None:
+        return None
+    iterations = rough.iterations + steps + ascent.iterations
+    return ascent._replace(trail=[rough.trail[0], *ascent.trail], iterations=iterations)
+
+
+def _follow_gradients(objective: Objective, origin: Array, root: Array, enough: float) -> tuple[Array, int]:
+    """BFGS from the subsample's curvature, for as long as it closes in fast. The best point, and the passes."""
+    inverse, position, best = np.eye(origin.size), np.zeros(origin.size), origin
+    move, previous, decrement = position, None, np.inf
+    for passes in range(1, _MOST_GRADIENT_STEPS + 1):
+        slope = objective.gradient(origin + root @ position) @ root
+        if previous is not None:
+            inverse = bfgs_update(inverse, move, previous - slope)
+        move, before, previous = inverse @ slope, decrement, slope
+        decrement = slope @ move
+        if not 0 <= decrement < before / 2:
+            return best, passes
+        best, position = origin + root @ position, position + move
+        if decrement * (decrement / before if passes > 1 else 1) < enough / 3:
+            return origin + root @ position, passes
+    return best, passes
+
+
+def bfgs_update(inverse: Array, move: Array, fall: Array) -> Array:
+    """The inverse curvature that also explains the fall of the gradient over the last move."""
+    product = move @ fall
+    if not product > 0:
+        return inverse
+    projector = np.eye(move.size) - np.outer(move, fall) / product
+    return projector @ inverse @ projector.T + np.outer(move, move) / product

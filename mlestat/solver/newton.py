@@ -1,0 +1,165 @@
+"""Newton's method in a trust region, as a pure pair `init` and `step` that never sees data.
+
+A driver evaluates the criterion at `state.trial` and hands the result to `step`, until `state.running` is false.
+Steps and convergence are judged by the curvature, so that they do not depend on units.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlestat.numerics.arrays import Array, branch, choose, namespace
+
+_FLAT = 1e-14  # an eigenvalue of the scaled curvature that rounding could have produced
+_DAMPINGS = 2.0 ** np.arange(-50.0, 1.0, 0.5)[:, None]
+STEADY = 0.4  # along a path to infinity, a Newton step changes the curvature by a factor of e or more
+
+
+class Evaluation(NamedTuple):
+    value: Array
+    gradient: Array
+    hessian: Array
+    magnitude: Array  # the sum of the absolute values behind `value`
+
+    @property
+    def is_finite(self) -> Array:
+        return namespace(self.hessian).isfinite(self.value + self.gradient.sum() + self.hessian.sum())
+
+
+class Strategy(NamedTuple):
+    """How the trust region is shaped: by the curvature, remembered for a while, or as a sphere."""
+
+    memory: float = 0.5
+    spherical: bool = False
+    radius: float = 1.0  # of the first step, if the criterion is not concave at the start
+    patience: int = 1000
+    tolerance: float = 0.0  # a Newton decrement that is good enough, even with no certificate
+
+
+class Curvature(NamedTuple):
+    """Minus the Hessian, decomposed. `root @ root.T` inverts it, with each eigenvalue made positive."""
+
+    root: Array
+    eigenvalues: Array  # ascending, after scaling the diagonal to one
+
+    @property
+    def is_definite(self) -> Array:
+        return self.eigenvalues[0] > _FLAT
+
+    def drift(self, hessian: Array) -> Array:
+        """The relative change from this curvature to another, as a matrix."""
+        return self.root.T @ hessian @ self.root + namespace(hessian).eye(len(hessian))
+
+
+class State(NamedTuple):
+    point: Array
+    evaluation: Evaluation
+    curvature: Curvature
+    decrement: Array  # the squared length of the Newton step, in standard errors
+    scale: Array
+    radius: Array
+    unit: Array  # a change of the criterion that matters
+    trial: Array
+    predicted: Array
+    undamped: Array
+    iterations: Array
+    creeping: Array  # the steps that gained almost nothing, yet changed the curvature
+    certified: Array
+    running: Array
+
+
+def decompose(hessian: Array, scale: Array | None = None) -> Curvature:
+    xp = namespace(hessian)
+    if scale is None:
+        scale = xp.sqrt(xp.abs(hessian.diagonal()))
+        scale = xp.where(scale > 1e-150, scale, 1.0)
+    eigenvalues, vectors = xp.linalg.eigh(hessian / -scale / scale[:, None])
+    return Curvature(vectors / scale[:, None] / xp.sqrt(xp.maximum(xp.abs(eigenvalues), _FLAT)), eigenvalues)
+
+
+def init(point: Array, evaluation: Evaluation, strategy: Strategy, unit: Array, drift: Array = np.inf) -> State:
+    """`drift` bounds the change of curvature that is still to come, if a previous stage has measured it."""
+    xp = namespace(point, evaluation.hessian)
+    no, zero = xp.asarray(False)[()], xp.asarray(0.0)[()]
+    curvature = decompose(evaluation.hessian)
+    radius = xp.where(curvature.is_definite, np.inf, strategy.radius * xp.sqrt(unit))[()]
+    blank = State(
+        *(point, evaluation, curvature, zero, 0 * point, radius, zero + unit),
+        *(point, zero, no, xp.asarray(0)[()], xp.asarray(0)[()], no, ~no),
+    )
+    state = _arrive(blank, point, evaluation, curvature, strategy)
+    return _propose(state._replace(certified=_is_certified(state, drift)), strategy)
+
+
+def step(state: State, evaluation: Evaluation, strategy: Strategy) -> State:
+    xp = namespace(state.point, evaluation.hessian)
+    move = state.trial - state.point
+    gain = evaluation.value - state.evaluation.value
+    # Rounding can hide a small gain in the values, or fake one. The slopes at the two ends still show it.
+    slight = 1e-3 * state.unit + 1e-9 * state.evaluation.magnitude
+    by_slopes = (state.evaluation.gradient + evaluation.gradient) @ move / 2
+    ratio = choose((state.predicted < slight) & (abs(gain) < slight), by_slopes, gain) / state.predicted
+    accepted = evaluation.is_finite & (ratio > 1e-4)
+    length = xp.sqrt(xp.sum((move * state.scale) ** 2))
+
+    def accept() -> State:
+        new = _arrive(state, state.trial, evaluation, decompose(evaluation.hessian), strategy)
+        drift = xp.sqrt(xp.sum(state.curvature.drift(evaluation.hessian) ** 2))
+        steady = state.undamped & (drift < STEADY)
+        to_come = drift * xp.sqrt(new.decrement / xp.maximum(state.decrement, 1e-300))
+        # The radius is kept in terms of the step just taken, whatever has happened to the scale.
+        taken = xp.sqrt(xp.sum((move * new.scale) ** 2))
+        growth = xp.where(ratio > 0.6, 3.0, xp.where(ratio > 0.25, 1.0, 0.5))
+        return new._replace(
+            radius=growth * xp.maximum(taken, length * state.undamped),
+            creeping=state.creeping + (~steady & (state.decrement < 1e-4 * state.unit)),
+            certified=steady & _is_certified(new, to_come),
+        )
+
+    new = branch(accepted | xp.all(move == 0), accept, lambda: state._replace(radius=length / 4))
+    return _propose(new._replace(iterations=state.iterations + 1), strategy)
+
+
+def finish(state: State) -> Array:
+    """The point after the last Newton step, which is too short to need checking."""
+    root = state.curvature.root
+    return state.point + root @ (state.evaluation.gradient @ root)
+
+
+def _is_certified(state: State, drift_to_come: Array) -> Array:
+    """Definite curvature, a tiny Newton step, and no change of curvature over that step: Kantorovich's test."""
+    return state.curvature.is_definite & (state.decrement < 1e-8 * state.unit) & (drift_to_come < 3e-8)
+
+
+def _arrive(state: State, point: Array, evaluation: Evaluation, curvature: Curvature, strategy: Strategy) -> State:
+    xp = namespace(point, evaluation.hessian)
+    scale = xp.maximum(xp.sqrt(xp.abs(evaluation.hessian.diagonal())), strategy.memory * state.scale)
+    scale = xp.ones_like(scale) if strategy.spherical else xp.where(scale > 1e-150, scale, 1.0)
+    decrement = xp.sum((evaluation.gradient @ curvature.root) ** 2)
+    return state._replace(point=point, evaluation=evaluation, curvature=curvature, decrement=decrement, scale=scale)
+
+
+def _propose(state: State, strategy: Strategy) -> State:
+    xp = namespace(state.point, state.scale)
+    gradient, newton = state.evaluation.gradient, finish(state) - state.point
+    undamped = xp.sum((newton * state.scale) ** 2) <= state.radius**2
+
+    def damp() -> tuple[Array, Array]:
+        """Levenberg's step, with the least damping that keeps it within the radius."""
+        eigenvalues, vectors = xp.linalg.eigh(state.evaluation.hessian / -state.scale / state.scale[:, None])
+        slopes, curvatures = (gradient / state.scale) @ vectors, xp.abs(eigenvalues)
+        steps = slopes / (curvatures + _DAMPINGS * xp.sqrt(slopes @ slopes) / state.radius)
+        best = steps[xp.argmax(xp.sum(steps**2, axis=1) <= 1.01 * state.radius**2)]
+        return vectors @ best / state.scale, slopes @ best - curvatures @ best**2 / 2
+
+    move, predicted = branch(undamped, lambda: (newton, state.decrement / 2), damp)
+    trial = state.point + move
+    exhausted = (state.iterations > 0) & (
+        ((state.decrement < 1e-11 * state.unit) & (state.creeping > 1))
+        | (state.creeping > 60)
+        | (~undamped & (predicted < 1e-14 * state.unit))
+        | xp.all(trial == state.point)
+    )
+    done = state.certified | exhausted | (state.decrement < strategy.tolerance * state.unit)
+    running = ~done & (state.iterations < strategy.patience) & xp.isfinite(predicted)
+    return state._replace(trial=trial, predicted=predicted, undamped=undamped, running=running)

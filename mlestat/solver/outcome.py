@@ -1,0 +1,109 @@
+"""How a search ended, and what to tell the user."""
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum
+
+import numpy as np
+
+from mlestat.inputs.layout import listing
+
+
+class Status(StrEnum):
+    CONVERGED = "converged"
+    BOUNDARY = "boundary"
+    NOT_SMOOTH = "not_smooth"
+    NO_MAXIMUM = "no_maximum"
+    NOT_IDENTIFIED = "not_identified"
+    NOT_CONVERGED = "not_converged"
+
+    @property
+    def ok(self) -> bool:
+        return self in (Status.CONVERGED, Status.BOUNDARY, Status.NOT_SMOOTH)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Cause(Enum):
+    """A status, with the text that explains it."""
+
+    REGULAR = Status.CONVERGED, "The maximum is certified: the gradient is zero and the curvature is definite."
+    CONSTRAINT = (
+        Status.BOUNDARY,
+        "The maximum lies on the edge of a constraint, at {values}. No standard error is valid there, and the "
+        "others are conditional on it. The data do not call for more than the model with that value fixed.",
+    )
+    SUPPORT = (
+        Status.BOUNDARY,
+        "The maximum lies on the edge of the support, at {values}: one step further, some row is impossible. "
+        "No standard error is valid there, and the others are conditional on it. Such an estimate is not "
+        "normally distributed; use an interval made for an endpoint.",
+    )
+    KINK = (
+        Status.NOT_SMOOTH,
+        "The maximum lies at a kink in {names}, where the Hessian says nothing about precision. "
+        'For standard errors use with_cov("opg"), or a bootstrap.',
+    )
+    RUNAWAY = (
+        Status.NO_MAXIMUM,
+        "There is no maximum: the {criterion} keeps rising towards a limit as {directions}. Typically some rows "
+        "are predicted perfectly (separation, or a group whose counts are all zero), or a simpler limiting model "
+        "fits best. Drop or merge the term, hold it with fixed=, or add a penalty.",
+    )
+    UNBOUNDED = (
+        Status.NO_MAXIMUM,
+        "There is no maximum: the {criterion} grows without bound as {directions}. Typically a density closes in "
+        "on rows that it fits exactly, or lacks its normalising constant. Check the formula, keep the parameter "
+        "away from that limit with ml.bounded or fixed=, or look for a local maximum with starts=.",
+    )
+    RIDGE = (
+        Status.NOT_IDENTIFIED,
+        "The {criterion} is flat in {combination}, so the data do not determine {them}. Typically columns are "
+        "collinear or all zero, or parameters enter only through a sum or a product. Drop a term, or hold a "
+        "parameter with fixed=.",
+    )
+    UNKNOWN = (
+        Status.NOT_CONVERGED,
+        "No maximum could be certified, and no cause was found; the trouble lies in {names}. Try a start nearer "
+        "the answer or several with starts=, constrain the parameters to where the model is valid, and check "
+        "that the function is smooth and its derivatives are right.",
+    )
+
+    @property
+    def status(self) -> Status:
+        return self.value[0]
+
+    @property
+    def text(self) -> str:
+        return self.value[1]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`root @ root.T` is the inverse curvature in the coordinates, over the directions where that is valid."""
+
+    cause: Cause
+    point: np.ndarray
+    value: float
+    root: np.ndarray
+    estimate: np.ndarray  # on the natural scale, and exactly on any edge that `point` only approaches
+    culprits: np.ndarray  # a mask of elements
+    heading: np.ndarray | None = None  # the limit to which each culprit is running, or NaN
+    iterations: int = 0
+
+    def explain(self, names: tuple[str, ...], criterion: str) -> str:
+        blamed = np.flatnonzero(self.culprits)
+        heading = np.full(len(names), np.nan) if self.heading is None else self.heading
+        goals = {np.inf: "+infinity", -np.inf: "-infinity"}
+        running = [
+            f"{names[i]} goes to {goals.get(heading[i], f'{heading[i]:g}')}" for i in blamed if heading[i] == heading[i]
+        ]
+        listed = listing([names[i] for i in blamed])
+        return self.cause.text.format(
+            criterion=criterion,
+            names=listed,
+            values=listing([f"{names[i]} = {self.estimate[i]:.6g}" for i in blamed]),
+            directions=listing(running) or f"{listed} move",
+            combination=listed if blamed.size == 1 else f"a combination of {listed}",
+            them="it" if blamed.size == 1 else "them",
+        )

@@ -1,0 +1,153 @@
+"""A close look at the point where an ascent ended: its true curvature, its rounding noise, what is irregular."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from mlestat.numerics.arrays import EPSILON
+from mlestat.solver import newton
+from mlestat.solver.ascent import WELL_CONDITIONED, climb
+from mlestat.solver.newton import Evaluation, Strategy
+from mlestat.solver.objective import Objective, restrict
+
+_SINGULAR = 1e-10  # after whitening, so 1e-24 before it: columns that agree to twelve digits
+_POLISH = Strategy(patience=25)
+
+
+@dataclass(frozen=True)
+class Site:
+    """`root @ root.T` is the inverse curvature, apart from the directions in `null`, where there is none."""
+
+    objective: Objective
+    point: np.ndarray
+    evaluation: Evaluation
+    moving: np.ndarray  # the coordinates that are not being held
+    unit: float
+    origin: np.ndarray  # where the search began
+    root: np.ndarray
+    null: np.ndarray
+    upward: np.ndarray  # directions in which the criterion curves up
+    iterations: int = 0
+
+    @classmethod
+    def survey(
+        cls, objective: Objective, point: np.ndarray, moving: np.ndarray, unit: float, origin: np.ndarray
+    ) -> "Site":
+        """Where the curvature is near singular, Newton's method is finished in whitened coordinates."""
+        evaluation, none = objective.evaluate(point), np.zeros((point.size, 0))
+        site = cls(objective, point, evaluation, moving, unit, origin, none, none, none)
+        if not moving.any() or not evaluation.is_finite:
+            return site
+        root, eigenvalues = newton.decompose(restrict(evaluation, moving).hessian)
+        root = np.eye(point.size)[:, moving] @ root
+        site = replace(site, root=root, upward=root[:, eigenvalues < 0])
+        return site if np.abs(eigenvalues).min() > WELL_CONDITIONED else site._whitened()
+
+    def _whitened(self) -> "Site":
+        hessian = self.objective.along(self.point, self.root).hessian
+        if not np.isfinite(hessian).all():
+            return self
+        eigenvalues, vectors = np.linalg.eigh(-hessian)
+        singular = np.abs(eigenvalues) < _SINGULAR
+        basis = self.root @ vectors[:, ~singular] / np.sqrt(np.abs(eigenvalues[~singular]))
+        site = replace(self, root=basis, null=self.root @ vectors[:, singular], upward=basis[:, :0])
+        if singular.all():
+            return site
+        evaluate = lambda shift: self.objective.along(self.point + basis @ shift, basis)
+        ascent = climb(evaluate, np.zeros(basis.shape[1]), _POLISH, self.unit)
+        if ascent is None:
+            return site
+        point, (root, eigenvalues) = self.point + basis @ ascent.state.point, ascent.state.curvature
+        site = replace(site, point=point, evaluation=self.objective.evaluate(point), root=basis @ root)
+        return replace(site, upward=site.root[:, eigenvalues < 0], iterations=ascent.iterations)
+
+    @property
+    def value(self) -> float:
+        return float(self.evaluation.value)
+
+    @cached_property
+    def decrement(self) -> float:
+        return float(np.sum((self.evaluation.gradient @ self.root) ** 2))
+
+    @cached_property
+    def is_stationary(self) -> bool:
+        slopes = np.abs(self.evaluation.gradient @ self.reaching(self.null))
+        sizes = np.abs(self.evaluation.gradient) @ np.abs(self.reaching(self.null))
+        level = np.all(slopes <= np.maximum(1e-6 * self.unit + 1e-9 * self.evaluation.magnitude, 1e-6 * sizes))
+        return bool(level and self.decrement < 1e-8 * self.unit + 30 * self.noise)
+
+    @cached_property
+    def extent(self) -> np.ndarray:
+        """For each coordinate, a distance that is long by the standard of its own values."""
+        extent = np.maximum(np.abs(self.point), np.abs(self.point - self.origin))
+        extent = np.maximum(extent, np.minimum(self.spread, 1.0))
+        return np.where(self.objective.parameters.logarithmic, np.maximum(extent, 1.0), extent)
+
+    @cached_property
+    def spread(self) -> np.ndarray:
+        """Each coordinate's standard error, were all others known."""
+        return np.sqrt(self.unit / np.abs(self.evaluation.hessian.diagonal()))
+
+    def reaching(self, directions: np.ndarray) -> np.ndarray:
+        """The columns, scaled so that no coordinate moves by more than its extent."""
+        return directions / np.max(np.abs(directions) / self.extent[:, None], axis=0)
+
+    @cached_property
+    def noise(self) -> float:
+        return self.noise_at(self.point)
+
+    @property
+    def tolerance(self) -> float:
+        """The smallest change of the criterion that is surely real."""
+        return 1e-9 * self.unit + 10 * self.noise
+
+    def noise_at(self, point: np.ndarray) -> float:
+        """The rounding error of the criterion, from its third differences over steps too short to see it bend."""
+        step = np.where(np.isfinite(self.spread), np.minimum(1e-5 * self.spread, 1e-4 * self.extent), 0)
+        step = np.maximum(step, 2 * self.objective.parameters.resolution(point)) * self.moving
+        step = np.where(np.isfinite(step), step, 0) * np.random.default_rng(0).uniform(0.5, 1, point.size)
+        values = np.array([self.objective.value(point + i * step) for i in range(-5, 6)])
+        # Each side by itself, so that a kink or a wall at the point does not pass for noise.
+        sides = [np.sqrt(np.mean(np.diff(side, 3) ** 2) / 20) for side in (values[:6], values[5:])]
+        measured = min((side for side in sides if np.isfinite(side)), default=0.0)
+        return max(float(measured), EPSILON * float(self.evaluation.magnitude))
+
+    def irregular(self, functions: np.ndarray) -> np.ndarray:
+        """For each row, a linear function of the coordinates: whether the criterion is not quadratic in it.
+
+        A move along the function's own profile must lower the criterion by what the curvature predicts.
+        """
+        wanted = min(max(1e-6 * self.unit, 300 * self.noise, 100 * self.decrement), 0.3 * self.unit)
+        verdicts = self._in_null_space(functions)
+        for i, loadings in enumerate(functions @ self.root):
+            if not verdicts[i] and loadings.any():
+                move = self.root @ (loadings / np.linalg.norm(loadings)) * np.sqrt(2 * wanted)
+                drops = self.value - np.array([self.objective.value(self.point + s * move) for s in (1, -1)])
+                verdicts[i] = not (np.all(np.abs(drops / wanted - 1) < 0.6) and abs(drops.mean() / wanted - 1) < 0.3)
+        return verdicts
+
+    def _in_null_space(self, functions: np.ndarray) -> np.ndarray:
+        scale = np.where(np.isfinite(self.spread), self.spread, 1.0)
+        null = np.linalg.qr(self.null / scale[:, None])[0]
+        scaled = functions * scale * self.moving
+        return np.linalg.norm(scaled @ null, axis=1) > 1e-7 * np.linalg.norm(scaled, axis=1)
+
+    def tangent(self, coordinate: int) -> np.ndarray:
+        """How the other coordinates follow, at first order, when this one is moved by one and they are refitted."""
+        flat = self._in_null_space(np.eye(self.point.size)[[coordinate]])[0]
+        root = self.null if flat else self.root
+        return root @ root[coordinate] / (root[coordinate] @ root[coordinate])
+
+    def better_nearby(self) -> np.ndarray | None:
+        """A higher point along a direction of upward curvature: the way off a saddle."""
+        for direction in self.upward.T[:3]:
+            for length in (1.0, -1.0, 0.1, -0.1, 0.003, -0.003):
+                point = self.point + length * np.sqrt(self.unit) * direction
+                if self.is_better(point):
+                    return point
+        return None
+
+    def is_better(self, point: np.ndarray, value: float | None = None) -> bool:
+        gain = (self.objective.value(point) if value is None else value) - self.value
+        return gain > self.tolerance and gain > 10 * self.noise_at(point)
