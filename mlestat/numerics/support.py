@@ -1,0 +1,188 @@
+"""Where an observation lives, and how to sum or integrate over it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import logsumexp
+
+from mlestat.errors import InputError
+from mlestat.numerics.arrays import Array, namespace
+from mlestat.numerics.integrand import capture
+from mlestat.numerics.panels import FARTHEST, Continuum, Counts
+from mlestat.numerics.quadrature import Fault, Rule, adaptive_rule, finite_rule
+from mlestat.precision import require_float64
+
+PointFunction = Callable[[Any], Any]
+
+TOLERANCE = 1e-7
+
+_CAUSES = {
+    Fault.NO_MASS: "no mass was found: log_density is -inf or NaN at every point tried. Check its "
+    "parameters. If it lives on a narrow range, declare that with Support.interval.",
+    Fault.INFINITE_DENSITY: "log_density is +inf at some point, through a pole or an overflow.",
+    Fault.DIVERGES: "the integral diverges: the density does not fall off towards an end of the support. "
+    "Check that its parameters are in their domain.",
+    Fault.PROBE_DIVERGES: "the expectation does not exist: the function grows at least as fast as the "
+    "density falls off towards an end of the support.",
+    Fault.PROBE_NOT_FINITE: "the function is NaN or infinite where the density has mass, or the expectation "
+    "does not exist.",
+    Fault.UNRESOLVED: "the integrand could not be resolved. It may have a pole, or too many peaks or jumps.",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Support:
+    """The set of values that an observation can take. It finds the mass of a density wherever that lies.
+
+    Use `Support.real`, `Support.positive`, `Support.counts`, `Support.interval` or `Support.values`.
+
+    >>> mean = Support.real.expectation(lambda x: x, lambda x: -0.5 * (x - 1e6) ** 2)
+    >>> round(float(mean), 6)
+    1000000.0
+    """
+
+    _domain: Continuum | Counts | tuple
+
+    real: ClassVar["Support"]
+    positive: ClassVar["Support"]
+    counts: ClassVar["Support"]
+
+    @classmethod
+    def interval(cls, lower: float, upper: float) -> "Support":
+        """The numbers from `lower` to `upper`. Either may be infinite.
+
+        >>> Support.interval(0, math.inf)
+        Support.positive
+        """
+        try:
+            lower, upper = float(lower), float(upper)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"The ends of an interval must be fixed numbers, not {lower!r} and {upper!r}.") from error
+        size = max((abs(end) for end in (lower, upper) if math.isfinite(end)), default=0.0)
+        if not lower < upper:
+            raise InputError(f"An interval needs lower < upper, but got {lower} and {upper}.")
+        if size > FARTHEST / 1e10 or upper - lower < max(1e-12 * size, 1 / FARTHEST):
+            raise InputError(
+                f"The interval from {lower} to {upper} is too narrow or too far out for float64. Shift or "
+                "rescale the variable, or use inf for an open end."
+            )
+        return cls(Continuum(lower, upper))
+
+    @classmethod
+    def values(cls, values: Any) -> "Support":
+        """A finite set of numbers, or of vectors given as rows.
+
+        >>> Support.values(np.eye(2))
+        Support.values([[1.0, 0.0], [0.0, 1.0]])
+        """
+        try:
+            points = np.array(list(values), dtype=float)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"values must be numbers or vectors of one length, not {values!r}.") from error
+        if points.ndim > 2 or not points.size or not np.isfinite(points).all():
+            raise InputError(f"values must be one or more finite numbers or vectors, not {values!r}.")
+        if len(np.unique(points, axis=0)) < len(points):
+            raise InputError(f"values must be distinct, but {values!r} holds a repeat.")
+        return cls(tuple(points.tolist() if points.ndim == 1 else map(tuple, points.tolist())))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one point: () unless the values are vectors."""
+        return np.shape(self._domain[0]) if isinstance(self._domain, tuple) else ()
+
+    def contains(self, x: Array) -> Array:
+        """Whether each row of `x` is in the support. Finite ends are, except the 0 of `Support.positive`.
+
+        >>> Support.counts.contains([3, 2.5, -1])
+        array([ True, False, False])
+        """
+        xp, domain = namespace(x), self._domain
+        x = xp.asarray(x, dtype=float)
+        if isinstance(domain, Counts):
+            return xp.isfinite(x) & (x >= 0) & (x == xp.floor(x))
+        if isinstance(domain, Continuum):
+            above = x > 0 if self == Support.positive else x >= domain.lower
+            return xp.isfinite(x) & above & (x <= domain.upper)
+        if not self.shape:
+            return xp.isin(x, xp.asarray(domain))
+        if x.shape[-1:] != self.shape:
+            raise InputError(f"Each row must have shape {self.shape}, but the array has shape {x.shape}.")
+        return (x[..., None, :] == xp.asarray(domain)).all(axis=-1).any(axis=-1)
+
+    def rule(self, log_density: PointFunction, probe: PointFunction | None = None) -> Rule:
+        """Points and log-weights fitted to this density, and an estimate of their relative error.
+
+        They have fixed shapes and carry no derivative. The error is infinite where the rule must not be
+        used. It also covers the expectation of each element of `probe(x)`, against that of its size.
+
+        >>> rule = Support.positive.rule(lambda x: -2 * x)
+        >>> round(float(jnp.exp(rule.log_weights - 2 * rule.points).sum()), 10), bool(rule.error < 1e-10)
+        (0.5, True)
+        """
+        return self._search(log_density, probe)[0]
+
+    def log_integral(self, log_density: PointFunction, *, tolerance: float = TOLERANCE) -> Array:
+        """The log of the integral, or sum, of `exp(log_density(x))`.
+
+        If the estimated error exceeds `tolerance` this raises `InputError`, or gives NaN under jit or vmap.
+
+        >>> round(float(Support.counts.log_integral(lambda k: k * jnp.log(700) - jax.lax.lgamma(k + 1))), 9)
+        700.0
+        """
+        rule, trust = self._checked_rule(log_density, None, tolerance)
+        return trust * logsumexp(rule.log_weights + jax.vmap(log_density)(rule.points))
+
+    def expectation(self, function: PointFunction, log_density: PointFunction, *, tolerance: float = TOLERANCE) -> Any:
+        """The mean of `function(x)`, an array or pytree. The density need not be normalised.
+
+        If the estimated error exceeds `tolerance` this raises `InputError`, or gives NaN under jit or vmap.
+
+        >>> round(float(Support.interval(0, 1).expectation(lambda x: x**2, jnp.log)), 10)
+        0.5
+        """
+        rule, trust = self._checked_rule(log_density, function, tolerance)
+        log_densities = jax.vmap(log_density)(rule.points)
+        # Centring first keeps the weights' digits when the log-density is large.
+        centred = log_densities - jax.lax.stop_gradient(log_densities.max())
+        masses = trust * jax.nn.softmax(rule.log_weights + centred)
+        return jax.tree.map(lambda values: jnp.tensordot(masses, values, 1), jax.vmap(function)(rule.points))
+
+    def _search(self, log_density: PointFunction, probe: PointFunction | None) -> tuple[Rule, Array]:
+        require_float64()
+        integrand = capture(log_density, probe, self.shape)
+        if isinstance(self._domain, tuple):
+            return finite_rule(np.array(self._domain), integrand)
+        return adaptive_rule(self._domain, integrand)
+
+    def _checked_rule(
+        self, log_density: PointFunction, probe: PointFunction | None, tolerance: float
+    ) -> tuple[Rule, Array]:
+        """The rule and a factor of 1, or of NaN if it failed under a trace: that spoils derivatives too."""
+        rule, fault = self._search(log_density, probe)
+        trusted = (rule.error <= tolerance) & (fault == 0)
+        if not isinstance(trusted, jax.core.Tracer) and not trusted:
+            cause = _CAUSES.get(Fault(int(fault))) or (
+                f"the estimated relative error is {rule.error:.1e}, above the tolerance of {tolerance:.1e}. "
+                "Rounding in log_density, a pole or a very heavy tail can cause this. If that accuracy will "
+                "do, pass a larger tolerance."
+            )
+            raise InputError(f"Cannot integrate over {self}, because {cause}")
+        return rule, jnp.where(trusted, 1.0, jnp.nan)
+
+    def __repr__(self) -> str:
+        if isinstance(self._domain, tuple):
+            return f"Support.values({np.array(self._domain).tolist()})"
+        if isinstance(self._domain, Counts):
+            return "Support.counts"
+        interval = f"interval({self._domain.lower}, {self._domain.upper})"
+        return "Support." + {Support.real: "real", Support.positive: "positive"}.get(self, interval)
+
+
+Support.real = Support.interval(-math.inf, math.inf)
+Support.positive = Support.interval(0, math.inf)
+Support.counts = Support(Counts())
