@@ -14,9 +14,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from mlestat.engine.jaxprs import Equation
 from mlestat.engine.rules import SPECIAL_NAMES
 from mlestat.numerics.arrays import Array
+from mlestat.numerics.jaxprs import Equation
 
 _CURVED = SPECIAL_NAMES | {
     *("mul", "div", "pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt", "max", "min", "clamp"),

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlestat.engine import jaxprs, rules
+from mlestat.engine import rules
 from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node, ancestry, evaluate
 from mlestat.engine.guard import guard, is_elementwise
+from mlestat.numerics import jaxprs
 from mlestat.numerics.arrays import Array
 
 _NARROW = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(jnp.bfloat16))

@@ -9,50 +9,62 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mlestat.engine import jaxprs, kernels
-from mlestat.engine.blocks import Block
+from mlestat.engine import kernels
+from mlestat.engine.blocks import Block, Cost
 from mlestat.engine.graph import DATA, Graph, ancestry
 from mlestat.engine.importer import import_graph
 from mlestat.engine.structure import find_structure
 from mlestat.errors import InputError
+from mlestat.numerics import jaxprs
 from mlestat.numerics.arrays import Array
 
 _MOST_PROGRAMS = 64
+# By default XLA also hands short sums to its matrix library, which makes a mixture's Hessian five times slower.
+_COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 class Kernel:
-    """A kernel, compiled. Its results travel as one vector, because each transfer has a price."""
+    """A kernel, compiled with its loop over tiles. Sums travel as one vector, because each transfer has a price."""
 
-    def __init__(self, program: "Program", kernel: Callable[..., Any]) -> None:
-        self._layouts: dict[Hashable, list[tuple[int, ...]]] = {}
-        graph, modes = program.graph, program.modes
-
-        def run(constants: Sequence[Array], block: Block, *arguments: Array) -> Array:
-            size = block.frequencies.size
-            columns = [piece.open(size, node.dtype) for piece, node in zip(block.pieces, graph.columns.values())]
-            weights = block.frequencies if block.weights is None else block.frequencies * block.weights
-            result = _in_any_mode(
-                modes,
-                lambda mode: kernel(
-                    kernels.Rows(graph, mode, constants, columns, block.frequencies, weights), *arguments
-                ),
-            )
-            if not isinstance(result, tuple):
-                return result
-            self._layouts[_shapes(arguments)] = [part.shape for part in result]
-            return jnp.concatenate([part.ravel() for part in result])
-
-        self.run = jax.jit(run)
+    def __init__(self, program: "Program", kernel: Callable[..., Any], per_row: bool) -> None:
+        self._graph, self._modes, self._kernel = program.graph, program.modes, kernel
+        self._results: dict[Hashable, Any] = {}
+        self.run = jax.jit(self._stack if per_row else self._add, compiler_options=_COMPILER_OPTIONS)
 
     def unpack(self, packed: Array, arguments: Sequence[Array]) -> Any:
-        if not self._layouts:
-            return packed
         parts, start = [], 0
-        for shape in self._layouts[_shapes(arguments)]:
-            size = math.prod(shape)
-            parts.append(packed[start : start + size].reshape(shape))
-            start += size
-        return tuple(parts)
+        shapes, tree = self._results[_shapes(arguments)]
+        for shape in shapes:
+            parts.append(packed[start : (start := start + math.prod(shape))].reshape(shape))
+        return jax.tree.unflatten(tree, parts)
+
+    def _on_tile(self, constants: Sequence[Array], block: Block, arguments: Sequence[Array]) -> tuple[Any, Any]:
+        """A function from a tile's number to its first row and its result, traced once, and the result's type."""
+
+        def compute(number: Array) -> tuple[Array, Any]:
+            start, columns, *weights = block.open(number)
+            columns = [column.astype(node.dtype) for column, node in zip(columns, self._graph.columns.values())]
+            rows = lambda mode: kernels.Rows(self._graph, mode, constants, columns, *weights)
+            return start, _in_any_mode(self._modes, lambda mode: self._kernel(rows(mode), *arguments))
+
+        traced = jax.jit(compute, inline=True)
+        return lambda number: traced(jnp.int64(number)), traced.eval_shape(jnp.int64(0))[1]
+
+    def _add(self, constants: Sequence[Array], block: Block, *arguments: Array) -> Array:
+        compute, result = self._on_tile(constants, block, arguments)
+        zeros = jax.tree.map(jnp.zeros_like, result)
+        parts, tree = jax.tree.flatten(block.loop(lambda i, sums: jax.tree.map(jnp.add, sums, compute(i)[1]), zeros))
+        self._results[_shapes(arguments)] = [part.shape for part in parts], tree
+        return jnp.concatenate([part.ravel() for part in parts])
+
+    def _stack(self, constants: Sequence[Array], block: Block, *arguments: Array) -> Array:
+        compute, result = self._on_tile(constants, block, arguments)
+
+        def write(number: Array, stacked: Array) -> Array:
+            start, rows = compute(number)
+            return jax.lax.dynamic_update_slice_in_dim(stacked, rows, start, 0)
+
+        return block.loop(write, jnp.zeros((block.size, *result.shape[1:])))
 
 
 def _shapes(arguments: Sequence[Array]) -> Hashable:
@@ -102,22 +114,21 @@ class Program:
         return self._variants[transform]
 
     @cached_property
-    def cost(self) -> tuple[int, int]:
-        """For one row of a Hessian: about how many numbers are held at once, and how many operations it takes."""
+    def cost(self) -> Cost:
         structure = find_structure(self.graph)
-        indices = [index.node for index in structure.indices]
-        core = [node for node in ancestry([self.graph.output], indices) if node.depends & DATA]
+        indices, passes = [index.node for index in structure.indices], structure.directions + 1
+        core = [node for node in ancestry([self.graph.output], indices) if node.depends & DATA and node.inputs]
+        read = max(sum(node.size for node in nodes) for nodes in (self.graph.columns.values(), self.graph.leaves))
         coefficients = sum(index.term.coefficients.size for index in structure.indices)
         products = coefficients * max((node.size for node in indices), default=0)
-        read = sum(node.size for node in self.graph.columns.values())
         widest = max((max(node.size, node.work // 8) for node in core), default=1)
-        work = sum(node.size + node.work for node in core) * (structure.directions + 1)
-        return read + products + widest * (structure.directions + 1), max(work + products * coefficients // 16, 1)
+        work = sum(node.size + node.work for node in core) * passes + read + products
+        return Cost(max(read, self.graph.output.size, 1), read + products + widest * passes, max(work, 1))
 
-    def kernel(self, kernel: Callable[..., Any]) -> Kernel:
-        if kernel not in self._kernels:
-            self._kernels[kernel] = Kernel(self, kernel)
-        return self._kernels[kernel]
+    def kernel(self, kernel: Callable[..., Any], per_row: bool = False) -> Kernel:
+        if (kernel, per_row) not in self._kernels:
+            self._kernels[kernel, per_row] = Kernel(self, kernel, per_row)
+        return self._kernels[kernel, per_row]
 
 
 def find_program(closed: Any, leaf_count: int) -> Program:

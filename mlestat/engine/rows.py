@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from mlestat.engine import kernels
-from mlestat.engine.blocks import Blocks, block_size
+from mlestat.engine.blocks import Blocks
 from mlestat.engine.graph import DATA, Graph, ancestry, evaluate
 from mlestat.engine.rules import LOOKUP
 from mlestat.engine.tracing import Trace
@@ -17,16 +17,15 @@ from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout, listing
 from mlestat.numerics.arrays import Array
 
-_SUBSAMPLE_SHARE = 32
-_ROWS_PER_PARAMETER = 150
-_SMALL_WORK = 3_000_000
+_SUBSAMPLE_SHARE, _LARGEST_SUBSAMPLE = 8, 1 << 17
+_ROWS_PER_PARAMETER = 60
+_SMALL_WORK = 2_000_000
 
 
 class RowFunction:
     def __init__(self, traced: Trace, data: Data) -> None:
         self.traced, self.data = traced, data
         self.program = traced.program
-        self.block_size = block_size(data.rows, *self.program.cost)
 
     def on(self, data: Data) -> "RowFunction":
         return RowFunction(self.traced._replace(program=self.program), data)
@@ -40,38 +39,37 @@ class RowFunction:
 
     def subsample(self) -> "RowFunction | None":
         """The function on rows spread over all the data, if there are enough for that to pay."""
-        parameters = sum(leaf.size for leaf in self.program.graph.leaves)
-        size = max(self.data.rows // _SUBSAMPLE_SHARE, 4096, _ROWS_PER_PARAMETER * parameters)
-        blocks = -(-size // self.block_size)  # whole ones of the same size, which are already compiled
-        if 4 * blocks * self.block_size > self.data.rows:
-            return None
-        function = self.on(self.data.subsample(blocks * self.block_size))
-        function.block_size = self.block_size
-        return function
+        least = max(_ROWS_PER_PARAMETER * sum(leaf.size for leaf in self.program.graph.leaves), 1500)
+        size = min(self.data.rows // _SUBSAMPLE_SHARE, max(_LARGEST_SUBSAMPLE, 10 * least))
+        return self.on(self.data.subsample(size)) if size >= least else None
 
     @property
     def is_small(self) -> bool:
         """Whether a pass with all derivatives costs less than it would to compile a cheaper one."""
-        return self.data.rows * self.program.cost[1] < _SMALL_WORK
+        return self.data.length * self.program.cost.work < _SMALL_WORK
 
     @cached_property
     def blocks(self) -> Blocks:
-        return Blocks(self.data, list(self.program.graph.columns), self.block_size)
+        return Blocks(self.data, list(self.program.graph.columns), self.program.cost)
 
     @cached_property
     def _constants(self) -> list[Array]:
         return [jax.device_put(constant, self.blocks.device) for constant in self.traced.constants]
 
+    def release(self) -> None:
+        """Free the staged blocks, which a finished fit should not hold on to."""
+        vars(self).pop("blocks", None)
+
     def sum(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
-        """A kernel's results, added over all blocks."""
+        """A kernel's results, added over all rows."""
         compiled, constants = self.program.kernel(kernel), self._constants
         results = self.blocks.map(lambda block: compiled.run(constants, block, *arguments))
         return compiled.unpack(sum(results, next(results)), arguments)
 
     def each(self, kernel: Callable[..., Any], *arguments: Array) -> Iterator[np.ndarray]:
         """A kernel's result for each row, a block at a time."""
-        compiled, constants = self.program.kernel(kernel), self._constants
-        return self.blocks.map_rows(lambda block: compiled.run(constants, block, *arguments))
+        compiled, constants = self.program.kernel(kernel, per_row=True), self._constants
+        return self.blocks.map(lambda block: compiled.run(constants, block, *arguments), per_row=True)
 
     def derivatives(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
         """`sum`, for a kernel that gives a value and then its derivatives. Guards those if they fail alone."""

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from mlestat import special
 from mlestat.engine.graph import Node
-from mlestat.engine.jaxprs import Equation
 from mlestat.numerics.arrays import Array
+from mlestat.numerics.jaxprs import Equation
 
 LOOKUP = "lookup"
 

@@ -51,7 +51,7 @@ def solve(problem: Problem, starts: Any = None) -> tuple[Outcome, tuple[Outcome,
         raise InputError(f"starts must be a positive count, or a list of starts shaped like init, not {starts!r}.")
     further: Any = [] if isinstance(starts, Integral) else [parameters.coordinates_of(start) for start in starts]
     outcomes = list(search.from_starts(objective, [parameters.start, *further]))
-    if isinstance(starts, Integral) and outcomes:
+    if isinstance(starts, Integral) and starts != 1 and outcomes:
         further = search.scatter(parameters.start, outcomes[0], parameters.logarithmic, int(starts) - 1)
         outcomes += search.from_starts(objective, further)
     if not outcomes:
@@ -67,6 +67,7 @@ def deliver(
     problem: Problem, outcome: Outcome, covariance: Covariance, strict: bool, others: tuple[Outcome, ...] = ()
 ) -> Fit:
     fit = Fit.assemble(problem, outcome, covariance, others)
+    problem.function.release()
     if strict and not fit.ok:
         raise EstimationError(f"{fit.status}: {fit.message}", fit)
     return fit

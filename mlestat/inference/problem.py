@@ -1,10 +1,13 @@
 """What an estimator gives to inference."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
+from mlestat.engine.rows import RowFunction
 from mlestat.errors import InputError
 from mlestat.inference.covariances import Covariance, Meat
 from mlestat.inputs.data import Data
@@ -33,6 +36,7 @@ class Problem(ABC):
     title: str
     parameters: Parameters
     data: Data
+    function: RowFunction
     criterion: Criterion
 
     @property
@@ -48,6 +52,15 @@ class Problem(ABC):
 
     @abstractmethod
     def explain_invalid_start(self, natural: np.ndarray) -> str: ...
+
+    @contextmanager
+    def revisited(self) -> Iterator["Problem"]:
+        """Surrounds later passes over the data."""
+        self.data.require_unchanged()
+        try:
+            yield self
+        finally:
+            self.function.release()
 
     def loglik(self, outcome: Outcome) -> Array | None:
         return None

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -14,7 +14,8 @@ from mlestat.numerics.arrays import Array
 from mlestat.numerics.threads import parallel_map
 
 _NUMBERS = {"b": np.dtype(bool), "i": np.dtype(np.int64), "u": np.dtype(np.int64), "f": np.dtype(float)}
-_SCAN_ROWS = 1 << 16
+_SCAN_ELEMENTS = 1 << 20
+_RUN = 2 + np.sin(np.arange(2048) ** 1.5)
 
 
 @dataclass(eq=False)
@@ -134,21 +135,22 @@ def _as_table(data: Any) -> Any:
 
 
 def _checksum(values: Array) -> np.ndarray:
-    """Sums over stretches of rows, weighted by position so that a shuffle shows: one read, and no large copy."""
+    """Sums of short runs, weighted by position so that a shuffle shows: one read, and no large copy."""
     if not isinstance(values, np.ndarray):
         return np.asarray(values.sum())
+    if values.flags.forc:
+        values = values.ravel("K")
+    step = max(_SCAN_ELEMENTS * len(values) // max(values.size, 1), 1)
 
-    def stretch(start: int) -> np.ndarray:
-        part = values[start : start + _SCAN_ROWS]
-        sums = np.einsum("i,i...->...", _position_weights()[: len(part)], part, dtype=float, casting="unsafe")
-        if np.isfinite(sums).all():
-            return np.append(sums, 0.0)
-        # Missing values may be dropped, and must not hide a change in the others.
-        return np.append(np.einsum("i,i...->...", _position_weights()[: len(part)], np.nan_to_num(part)), np.nan)
+    def weigh(flat: np.ndarray) -> np.ndarray:
+        whole = flat.size - flat.size % _RUN.size
+        return np.append(np.vecdot(flat[:whole].reshape(-1, _RUN.size), _RUN), flat[whole:] @ _RUN[: flat.size - whole])
 
-    return np.array(list(parallel_map(stretch, range(0, len(values), _SCAN_ROWS))), dtype=float)
+    def scan(start: int) -> np.ndarray:
+        flat = values[start : start + step].ravel().astype(float, copy=False)
+        with np.errstate(all="ignore"):
+            sums = weigh(flat)
+            # Missing values may be dropped, and must not hide a change in the others.
+            return sums if np.isfinite(sums).all() else np.append(weigh(np.nan_to_num(flat)), np.nan)
 
-
-@cache
-def _position_weights() -> np.ndarray:
-    return 2 + np.sin(np.arange(_SCAN_ROWS) ** 1.5)
+    return np.concatenate([[], *parallel_map(scan, range(0, len(values), step))])

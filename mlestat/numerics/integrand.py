@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mlestat.engine.jaxprs import fingerprint
 from mlestat.errors import InputError
+from mlestat.numerics.jaxprs import fingerprint
 
 HUGE = 1e300  # stands in for infinity, so that sums and differences stay numbers
 

@@ -9,20 +9,19 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MOST_WORKERS = 16  # beyond this they would only queue for the interpreter
+_WORKERS = min(os.cpu_count() or 1, 16)  # more would only queue for the interpreter
+_pool = ThreadPoolExecutor(_WORKERS, thread_name_prefix="mlestat")  # starts its threads at first use
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """The results in order, with only a few waiting at any time, so that memory stays bounded."""
-    workers = min(os.cpu_count() or 1, _MOST_WORKERS)
-    if len(items) < 3 or workers == 1:
-        yield from map(function, items)
+    if len(items) == 1:
+        yield function(items[0])
         return
-    with ThreadPoolExecutor(workers) as pool:
-        waiting: deque[Future[R]] = deque()
-        for item in items:
-            waiting.append(pool.submit(function, item))
-            if len(waiting) > 2 * workers:
-                yield waiting.popleft().result()
-        while waiting:
+    waiting: deque[Future[R]] = deque()
+    for item in items:
+        waiting.append(_pool.submit(function, item))
+        if len(waiting) > 3 * _WORKERS:
             yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()

@@ -98,22 +98,19 @@ class Fit(Estimate):
     def other_maxima(self) -> tuple["Fit", ...]:
         """The other distinct maxima that `starts=` found, highest first."""
         source = self._source
-        return tuple(Fit.assemble(self._problem, other, source.covariance) for other in source.others)
+        with source.problem.revisited() as problem:
+            return tuple(Fit.assemble(problem, other, source.covariance) for other in source.others)
 
     def with_cov(self, cov: Any) -> "Fit":
         """The same estimate under another covariance, which intervals and tests then follow."""
-        problem, source = self._problem, self._source
-        return Fit.assemble(problem, source.outcome, as_covariance(cov).bind(problem.data), source.others)
+        source = self._source
+        with source.problem.revisited() as problem:
+            return Fit.assemble(problem, source.outcome, as_covariance(cov).bind(problem.data), source.others)
 
     def scores(self) -> np.ndarray:
         """Each row's gradient at the estimate, without weights: one column for each of `names`."""
-        return self._problem.scores(self._source.outcome)
-
-    @property
-    def _problem(self) -> Problem:
-        """The problem, for a new pass over its data."""
-        self._source.problem.data.require_unchanged()
-        return self._source.problem
+        with self._source.problem.revisited() as problem:
+            return problem.scores(self._source.outcome)
 
     def _penalised(self, price: Array) -> Array:
         problem = self._source.problem

@@ -6,12 +6,13 @@ import numpy as np
 
 from mlestat.numerics.arrays import Array
 from mlestat.solver import newton
-from mlestat.solver.newton import Evaluation, State, Strategy
+from mlestat.solver.newton import Curvature, Evaluation, State, Strategy
 from mlestat.solver.objective import Evaluator, Objective
 
 WELL_CONDITIONED = 1e-8  # above this scaled eigenvalue, a plain Hessian gives standard errors to seven digits
-_ROUGH = Strategy(tolerance=0.05, patience=300)  # a subsample's maximum is itself many standard errors off
+_ROUGH = Strategy(tolerance=0.5, patience=300)  # a subsample's maximum is itself many standard errors off
 _MOST_GRADIENT_STEPS = 15
+_CLOSE = 5e-7  # the relative change that one more pass over many rows could make to the curvature
 
 
 class Footprint(NamedTuple):
@@ -88,15 +89,12 @@ def climb_from_subsample(objective: Objective, start: Array, strategy: Strategy)
     guide = rough.state.curvature._replace(root=rough.state.curvature.root * np.sqrt(share))
     point, steps, drift = rough.state.point, 0, np.inf
     if guide.is_definite:
-        enough = max(strategy.tolerance, 1e-16 * objective.criterion.rows) * unit
-        point, steps = _follow_gradients(objective, newton.finish(rough.state), guide.root, enough)
+        enough = max(strategy.tolerance, _CLOSE**2 * objective.criterion.rows / 2) * unit
+        contraction = point.size / criterion.rows
+        point, steps = _follow_gradients(objective, newton.finish(rough.state), guide.root, enough, contraction)
     exact = objective.evaluate(point)
-    if guide.is_definite and exact.is_finite:
-        # A curvature so near the subsample's, many standard errors away, cannot change over a tiny step.
-        ratios = 1 - np.linalg.eigvalsh(guide.drift(exact.hessian))
-        remaining = np.sum((exact.gradient @ guide.root) ** 2)
-        if ratios.min() > 0.2 and ratios.max() < 5 and remaining < 3e-16 * objective.criterion.rows * unit:
-            drift = 0.0
+    if guide.is_definite and exact.is_finite and _will_not_drift(exact, guide, share, criterion.rows, unit):
+        drift = 0.0
     ascent = climb(objective.evaluate, point, strategy._replace(patience=50), unit, exact, drift)
     if ascent is None:
         return None
@@ -104,7 +102,23 @@ def climb_from_subsample(objective: Objective, start: Array, strategy: Strategy)
     return ascent._replace(trail=[rough.trail[0], *ascent.trail], iterations=iterations)
 
 
-def _follow_gradients(objective: Objective, origin: Array, root: Array, enough: float) -> tuple[Array, int]:
+def _will_not_drift(exact: Evaluation, guide: Curvature, share: float, rows: int, unit: float) -> bool:
+    """Whether the curvature changes by less than `_CLOSE` over the Newton step that remains.
+
+    Over one standard error it changes by about 1 / sqrt(n), with n the rows that inform a direction. How far the
+    subsample's variances are from the exact ones shows that count, which is small for a rare category.
+    """
+    ratios = 1 - np.linalg.eigvalsh(guide.drift(exact.hessian))
+    if not 0.2 < ratios.min() <= ratios.max() < 5:
+        return False
+    root = newton.decompose(exact.hessian).root
+    error = np.abs(np.sum(root**2, axis=1) / np.sum(guide.root**2, axis=1) - 1).max()
+    return bool(np.linalg.norm(exact.gradient @ root) * np.sqrt(share / unit) * max(error / 4, rows**-0.5) < _CLOSE)
+
+
+def _follow_gradients(
+    objective: Objective, origin: Array, root: Array, enough: float, contraction: float
+) -> tuple[Array, int]:
     """BFGS from the subsample's curvature, for as long as it closes in fast. The best point, and the passes."""
     inverse, position, best = np.eye(origin.size), np.zeros(origin.size), origin
     move, previous, decrement = position, None, np.inf
@@ -117,7 +131,7 @@ def _follow_gradients(objective: Objective, origin: Array, root: Array, enough: 
         if not 0 <= decrement < before / 2:
             return best, passes
         best, position = origin + root @ position, position + move
-        if decrement * (decrement / before if passes > 1 else 1) < enough / 3:
+        if decrement * (decrement / before if passes > 1 else contraction) < enough / 2:
             return origin + root @ position, passes
     return best, passes
 

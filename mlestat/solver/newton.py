@@ -128,7 +128,7 @@ def finish(state: State) -> Array:
 
 def _is_certified(state: State, drift_to_come: Array) -> Array:
     """Definite curvature, a tiny Newton step, and no change of curvature over that step: Kantorovich's test."""
-    return state.curvature.is_definite & (state.decrement < 1e-8 * state.unit) & (drift_to_come < 3e-8)
+    return state.curvature.is_definite & (state.decrement < 1e-5 * state.unit) & (drift_to_come < 3e-8)
 
 
 def _arrive(state: State, point: Array, evaluation: Evaluation, curvature: Curvature, strategy: Strategy) -> State:

@@ -9,14 +9,13 @@ import jax
 import numpy as np
 from jax.extend import core
 
-import mlestat.numerics
 from mlestat.numerics.arrays import Array
 
 _JAX = Path(jax.__file__).parent / "_src"
 # Derivative rules defined in these places close over nothing that a user could change.
 _LIBRARIES = (
-    *(str(_JAX / part) for part in ("scipy", "nn", "numpy", "third_party", "lax/other.py", "lax/erf.py")),
-    str(Path(mlestat.numerics.__file__).parent),
+    *(str(_JAX / part) for part in ("scipy", "nn", "numpy", "ops", "third_party", "lax/other.py", "lax/erf.py")),
+    str(Path(__file__).parent),
 )
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")

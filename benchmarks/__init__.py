@@ -1,0 +1,1 @@
+"""Times mlestat beside its peers: `python -m benchmarks --help`."""
