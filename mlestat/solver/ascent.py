@@ -8,6 +8,7 @@ from mlestat.numerics.arrays import Array
 from mlestat.solver import newton
 from mlestat.solver.newton import Curvature, Evaluation, State, Strategy
 from mlestat.solver.objective import Evaluator, Objective
+from mlestat.solver.objective import unit_of as unit_of
 
 WELL_CONDITIONED = 1e-8  # above this scaled eigenvalue, a plain Hessian gives standard errors to seven digits
 _ROUGH = Strategy(tolerance=0.5, patience=300)  # a subsample's maximum is itself many standard errors off
@@ -66,12 +67,6 @@ def _footprint(state: State) -> Footprint:
     return Footprint(state.point, state.evaluation.value, state.decrement, sharpness)
 
 
-def unit_of(evaluation: Evaluation, rows: int) -> float:
-    """One, for a true log-likelihood. A criterion in tiny units, such as a bare sum of squares, gets a tiny one."""
-    mean = evaluation.magnitude / rows
-    return float(mean * 1e3) if 0 < mean < 1e-3 else 1.0
-
-
 def climb_from_subsample(objective: Objective, start: Array, strategy: Strategy) -> Ascent | None:
     """Converge on a subsample, go on with gradients alone, and take the exact Hessian once, at the end."""
     criterion = objective.criterion.subsample()
@@ -81,7 +76,7 @@ def climb_from_subsample(objective: Objective, start: Array, strategy: Strategy)
     rough = climb_from_subsample(coarse, start, _ROUGH)
     if rough is None:
         first = coarse.evaluate(start)
-        rough = climb(coarse.evaluate, start, _ROUGH, unit_of(first, criterion.rows), first)
+        rough = climb(coarse.evaluate, start, _ROUGH, coarse.unit(first), first)
     if rough is None or rough.state.running or rough.state.decrement >= _ROUGH.tolerance * rough.state.unit:
         return None
 

@@ -18,6 +18,7 @@ class Criterion(ABC):
 
     name = "log-likelihood"
     rows = 1
+    unit: float | None = None  # a change that matters, where that is known and need not be judged from the values
 
     @abstractmethod
     def evaluate(self, natural: Array) -> Evaluation: ...
@@ -45,6 +46,11 @@ class Criterion(ABC):
 class Objective:
     criterion: Criterion
     parameters: Parameters
+
+    def unit(self, evaluation: Evaluation) -> float:
+        """A change of the criterion that matters."""
+        stated = self.criterion.unit
+        return unit_of(evaluation, self.criterion.rows) if stated is None else stated
 
     def value(self, point: Array) -> float:
         """Minus infinity wherever the criterion is not finite."""
@@ -80,6 +86,12 @@ class Objective:
             return restrict(self.evaluate(point), moving)
 
         return self.evaluate if moving.all() else evaluate
+
+
+def unit_of(evaluation: Evaluation, rows: int) -> float:
+    """One, for a true log-likelihood. A criterion in tiny units, such as a bare sum of squares, gets a tiny one."""
+    mean = evaluation.magnitude / rows
+    return float(mean * 1e3) if 0 < mean < 1e-3 else 1.0
 
 
 def restrict(evaluation: Evaluation, moving: np.ndarray) -> Evaluation:

@@ -48,7 +48,7 @@ class Cause(Enum):
         Status.NO_MAXIMUM,
         "There is no maximum: the {criterion} keeps rising towards a limit as {directions}. Typically some rows "
         "are predicted perfectly (separation, or a group whose counts are all zero), or a simpler limiting model "
-        "fits best. Drop or merge the term, hold it with fixed=, or add a penalty.",
+        "fits best. Drop or merge the term, hold it with fixed=, or add a penalty{firth}.",
     )
     UNBOUNDED = (
         Status.NO_MAXIMUM,
@@ -101,6 +101,7 @@ class Outcome:
         listed = listing([names[i] for i in blamed])
         return self.cause.text.format(
             criterion=criterion,
+            firth=' such as penalty="firth"' if criterion == "log-likelihood" else "",
             names=listed,
             values=listing([f"{names[i]} = {self.estimate[i]:.6g}" for i in blamed]),
             directions=listing(running) or f"{listed} move",

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlestat.solver import newton
-from mlestat.solver.ascent import Ascent, climb, climb_from_subsample, unit_of
+from mlestat.solver.ascent import Ascent, climb, climb_from_subsample
 from mlestat.solver.diagnosis import diagnose
 from mlestat.solver.newton import Evaluation, Strategy
 from mlestat.solver.objective import Objective
@@ -33,7 +33,7 @@ def maximise(objective: Objective, start: np.ndarray) -> Outcome | None:
         if (repaired := _repair(objective, start)) is None:
             return None
         start, first = repaired
-        unit = unit_of(first, objective.criterion.rows)
+        unit = objective.unit(first)
         ascent = climb(objective.evaluate, start, Strategy(), unit, first)
         assert ascent is not None
         outcome = _settle(objective, ascent)
