@@ -1,23 +1,42 @@
 """Estimates and standard errors for your own likelihood, on JAX."""
 
-from mlestat import special
+from mlestat import special, storage
+from mlestat.covariance.cluster import cluster
+from mlestat.covariance.expected import expected
+from mlestat.covariance.hac import hac
 from mlestat.errors import EstimationError, InputError
+from mlestat.estimators.gmm import gmm
 from mlestat.estimators.mle import mle
+from mlestat.estimators.moments import integrated, moments, simulated
+from mlestat.estimators.study import study
 from mlestat.inputs.constraints import bounded, ordered, positive, positive_definite, simplex
+from mlestat.numerics.support import Support
 from mlestat.precision import enable_float64
+from mlestat.results.comparison import compare
 from mlestat.results.fit import Fit
 
 enable_float64()
+storage.register()
 
 __all__ = [
     "EstimationError",
     "Fit",
     "InputError",
+    "Support",
     "bounded",
+    "cluster",
+    "compare",
+    "expected",
+    "gmm",
+    "hac",
+    "integrated",
     "mle",
+    "moments",
     "ordered",
     "positive",
     "positive_definite",
     "simplex",
+    "simulated",
     "special",
+    "study",
 ]

@@ -1,14 +1,15 @@
 """What is computed on one block of rows. Each kernel is a pure function, compiled by its `Program`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from mlestat.engine.graph import Graph, Node, evaluate, split
-from mlestat.engine.structure import Structure, Term, find_structure
+from mlestat.engine.graph import Graph, Node, derive, evaluate, split
+from mlestat.engine.structure import Term, find_structure
 from mlestat.numerics.arrays import Array
 
 
@@ -73,13 +74,18 @@ def scores(rows: Rows, parameters: Array, directions: Array) -> Array:
     return rows.each(lambda row: rows.mode.jacobian(partial(rows.at, row=row))(parameters)) @ directions
 
 
+def projected(rows: Rows, parameters: Array, directions: Array) -> Array:
+    """Each row's vector of values, along each column of `directions`."""
+    return values(rows, parameters).reshape(rows.weights.size, -1) @ directions
+
+
 @cache
 def moments_of(kernel: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
     """A kernel that sums another's row vectors, and their outer products with a given power of the weights."""
 
     def moments(rows: Rows, power: Array, centre: Array, *arguments: Array) -> tuple[Array, Array]:
         vectors = kernel(rows, *arguments) - centre
-        squared = rows.weights**2 / jnp.maximum(rows.frequencies, 1)
+        squared = rows.weights**2 / jnp.where(rows.frequencies > 0, rows.frequencies, 1)
         return rows.weights @ vectors, (vectors * jnp.where(power == 2, squared, rows.weights)[:, None]).T @ vectors
 
     return moments
@@ -98,60 +104,113 @@ def hessian_along(rows: Rows, parameters: Array, directions: Array) -> tuple[Arr
 
 def hessian(rows: Rows, parameters: Array) -> tuple[Array, Array, Array]:
     """The totals, the gradient and the Hessian."""
-    graph = rows.graph
     if rows.mode != MIXED:
         return hessian_along(rows, parameters, jnp.eye(parameters.size))
-    structure = find_structure(graph)
-    lifted = [*(index.term.coefficients for index in structure.indices), *structure.scalars]
-    totals, slope, curvature = _lifted_derivatives(rows, parameters, structure)
+    lifted = _Lifted(rows, parameters)
+    totals, slope, curvature = lifted.second_derivatives()
+    bending = jax.jacfwd(lifted.pull)(parameters, slope)
+    return totals, lifted.pull(parameters, slope), lifted.pull_columns(lifted.pull_columns(curvature)) + bending
 
-    def lift(parameters: Array) -> Array:
-        parts = evaluate(lifted, graph.given(rows.constants, parameters))
-        return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, parts)])
 
-    def pull(parameters: Array, cotangent: Array) -> Array:
+def jacobian(rows: Rows, parameters: Array) -> tuple[Array, Array]:
+    """The total of a vector of values, and its derivative by the parameters."""
+    if rows.mode != MIXED:
+        both = lambda at: (total(rows, at).ravel(),) * 2
+        return rows.mode.jacobian(both, has_aux=True)(parameters)[::-1]
+    lifted = _Lifted(rows, parameters)
+    sums, slopes = lifted.first_derivatives()
+    return sums, lifted.pull_columns(slopes)
+
+
+def combined_hessian(rows: Rows, parameters: Array, multipliers: Array) -> tuple[Array, Array, Array]:
+    """`hessian`, for a linear combination of a vector of values."""
+    return hessian(_combine(rows, multipliers), parameters)
+
+
+def values_and_combined_scores(rows: Rows, parameters: Array, multipliers: Array, directions: Array) -> Array:
+    """Each row's values and the gradient of their combination, end to end, along each column of `directions`."""
+    own = values(rows, parameters).reshape(rows.weights.size, -1)
+    return jnp.hstack([own, scores(_combine(rows, multipliers), parameters, jnp.eye(parameters.size))]) @ directions
+
+
+def _combine(rows: Rows, multipliers: Array) -> Rows:
+    graph, factors = rows.graph, Node("input", None, (), multipliers.shape, float)
+    output = derive(lambda values, factors: jnp.sum(values * factors), graph.output, factors, shape=())
+    graph = replace(graph, constants=[*graph.constants, factors], output=output)
+    return rows._replace(graph=graph, constants=[*rows.constants, multipliers])
+
+
+class _Lifted:
+    """A block seen as a function of its indices' coefficients and its scalars, rather than of the parameters."""
+
+    def __init__(self, rows: Rows, parameters: Array) -> None:
+        self.rows, self.parameters, self.structure = rows, parameters, find_structure(rows.graph)
+        given = partial(rows.graph.given, rows.constants, parameters)
+        self.nodes = [index.node for index in self.structure.indices]
+        self.terms = [index.term for index in self.structure.indices]
+        self.indices = rows.each(lambda row: evaluate(self.nodes, given(row)))
+        self.designs = rows.each(lambda row: evaluate([term.design for term in self.terms], given(row)))
+        self.scalars = evaluate(self.structure.scalars, given())
+
+    def pull(self, parameters: Array, cotangent: Array) -> Array:
+        def lift(parameters: Array) -> Array:
+            lifted = [*(term.coefficients for term in self.terms), *self.structure.scalars]
+            return _flat(evaluate(lifted, self.rows.graph.given(self.rows.constants, parameters)))
+
         return jax.vjp(lift, parameters)[1](cotangent)[0]
 
-    pull_columns = jax.vmap(partial(pull, parameters), in_axes=1)
-    bending = jax.jacfwd(pull)(parameters, slope)
-    return totals, pull(parameters, slope), pull_columns(pull_columns(curvature)) + bending
+    def pull_columns(self, cotangents: Array) -> Array:
+        return jax.vmap(partial(self.pull, self.parameters), in_axes=1)(cotangents)
 
-
-def _lifted_derivatives(rows: Rows, parameters: Array, structure: Structure) -> tuple[Array, Array, Array]:
-    """The totals, with the gradient and Hessian in the indices' coefficients and the scalars."""
-    given = partial(rows.graph.given, rows.constants, parameters)
-    nodes, terms = [index.node for index in structure.indices], [index.term for index in structure.indices]
-    indices = rows.each(lambda row: evaluate(nodes, given(row)))
-    designs = rows.each(lambda row: evaluate([term.design for term in terms], given(row)))
-    scalars = evaluate(structure.scalars, given())
-
-    def core(indices: list[Array], scalars: list[Array]) -> tuple[Array, Array]:
+    def values(self, indices: list[Array], scalars: list[Array]) -> Array:
         def one(row: Sequence[Array], own: list[Array]) -> Array:
-            return rows.at(parameters, row, dict(zip([*nodes, *structure.scalars], [*own, *scalars])))
+            known = dict(zip([*self.nodes, *self.structure.scalars], [*own, *scalars]))
+            return self.rows.at(self.parameters, row, known)
 
-        return rows.totals(rows.each(one, indices))
+        return self.rows.each(one, indices)
 
-    def slopes(shift: Array) -> tuple[tuple[list[Array], Array], Array]:
-        """Moving an index of all rows at once gives every row's curvature in it, since rows do not interact."""
-        moved = [value + step for value, step in zip([*indices, *scalars], split(shift, [*nodes, *structure.scalars]))]
-        (by_index, by_scalar), totals = jax.grad(core, (0, 1), has_aux=True)(moved[: len(nodes)], moved[len(nodes) :])
-        return (by_index, jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, by_scalar)])), totals
+    def moved(self, shift: Array) -> tuple[list[Array], list[Array]]:
+        """Moving an index of all rows at once gives every row's derivative in it, since rows do not interact."""
+        steps = split(shift, [*self.nodes, *self.structure.scalars])
+        moved = [value + step for value, step in zip([*self.indices, *self.scalars], steps)]
+        return moved[: len(self.nodes)], moved[len(self.nodes) :]
 
-    count = structure.directions
-    (by_index, by_scalar), (within, among_scalars), totals = MIXED.along(slopes, jnp.zeros(count), jnp.eye(count))
-    first_scalar = count - by_scalar.size
-    slope, upper, start = [], {}, 0
-    for j, (term, design) in enumerate(zip(terms, designs)):
-        slope.append(_contract(design, by_index[j][None], term)[:, 0])
-        for i in range(j + 1):
-            curvature = within[i][start : start + nodes[j].size]
-            upper[i, j] = _cross(designs[i], curvature, design, terms[i], term)
-        upper[j, len(terms)] = _contract(design, within[j][first_scalar:], term)
-        start += nodes[j].size
-    upper[len(terms), len(terms)] = among_scalars[first_scalar:]
-    sides = range(len(terms) + 1)
-    curvature = jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in sides] for i in sides])
-    return totals, jnp.concatenate([*slope, by_scalar]), curvature
+    def first_derivatives(self) -> tuple[Array, Array]:
+        weights = self.rows.weights[:, None]
+        weighted = lambda shift: (weights * self.values(*self.moved(shift)).reshape(weights.size, -1),) * 2
+        slopes, each = jax.jacfwd(weighted, has_aux=True)(jnp.zeros(self.structure.directions))
+        parts, start = [], 0
+        for node, term, design in zip(self.nodes, self.terms, self.designs):
+            parts.append(_contract(design, slopes[..., start : start + node.size].swapaxes(0, 1), term))
+            start += node.size
+        return each.sum(axis=0), jnp.vstack([*parts, slopes[..., start:].sum(axis=0).T])
+
+    def second_derivatives(self) -> tuple[Array, Array, Array]:
+        """The totals, the gradient and the Hessian."""
+        terms, designs, count = self.terms, self.designs, self.structure.directions
+        differentiate = jax.grad(lambda *at: self.rows.totals(self.values(*at)), (0, 1), has_aux=True)
+
+        def slopes(shift: Array) -> tuple[tuple[list[Array], Array], Array]:
+            (by_index, by_scalar), totals = differentiate(*self.moved(shift))
+            return (by_index, _flat(by_scalar)), totals
+
+        (by_index, by_scalar), (within, among_scalars), totals = MIXED.along(slopes, jnp.zeros(count), jnp.eye(count))
+        first_scalar = count - by_scalar.size
+        slope, upper, start = [], {}, 0
+        for j, (node, term, design) in enumerate(zip(self.nodes, terms, designs)):
+            slope.append(_contract(design, by_index[j][None], term)[:, 0])
+            for i in range(j + 1):
+                upper[i, j] = _cross(designs[i], within[i][start : start + node.size], design, terms[i], term)
+            upper[j, len(terms)] = _contract(design, within[j][first_scalar:], term)
+            start += node.size
+        upper[len(terms), len(terms)] = among_scalars[first_scalar:]
+        sides = range(len(terms) + 1)
+        curvature = jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in sides] for i in sides])
+        return totals, jnp.concatenate([*slope, by_scalar]), curvature
+
+
+def _flat(parts: Sequence[Array]) -> Array:
+    return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, parts)])
 
 
 def _contract(design: Array, slopes: Array, term: Term) -> Array:

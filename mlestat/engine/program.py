@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from mlestat.engine import kernels
+from mlestat.engine import kernels, linearity
 from mlestat.engine.blocks import Block, Cost
-from mlestat.engine.graph import DATA, Graph, ancestry
+from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node, ancestry
 from mlestat.engine.importer import import_graph
 from mlestat.engine.structure import find_structure
 from mlestat.errors import InputError
@@ -20,16 +20,16 @@ from mlestat.numerics.arrays import Array
 
 _MOST_PROGRAMS = 64
 # By default XLA also hands short sums to its matrix library, which makes a mixture's Hessian five times slower.
-_COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 class Kernel:
     """A kernel, compiled with its loop over tiles. Sums travel as one vector, because each transfer has a price."""
 
     def __init__(self, program: "Program", kernel: Callable[..., Any], per_row: bool) -> None:
-        self._graph, self._modes, self._kernel = program.graph, program.modes, kernel
+        self._apply = partial(program.apply, kernel)
         self._results: dict[Hashable, Any] = {}
-        self.run = jax.jit(self._stack if per_row else self._add, compiler_options=_COMPILER_OPTIONS)
+        self.run = jax.jit(self._stack if per_row else self._add, compiler_options=COMPILER_OPTIONS)
 
     def unpack(self, packed: Array, arguments: Sequence[Array]) -> Any:
         parts, start = [], 0
@@ -42,10 +42,8 @@ class Kernel:
         """A function from a tile's number to its first row and its result, traced once, and the result's type."""
 
         def compute(number: Array) -> tuple[Array, Any]:
-            start, columns, *weights = block.open(number)
-            columns = [column.astype(node.dtype) for column, node in zip(columns, self._graph.columns.values())]
-            rows = lambda mode: kernels.Rows(self._graph, mode, constants, columns, *weights)
-            return start, _in_any_mode(self._modes, lambda mode: self._kernel(rows(mode), *arguments))
+            start, *tile = block.open(number)
+            return start, self._apply(constants, *tile, *arguments)
 
         traced = jax.jit(compute, inline=True)
         return lambda number: traced(jnp.int64(number)), traced.eval_shape(jnp.int64(0))[1]
@@ -71,17 +69,6 @@ def _shapes(arguments: Sequence[Array]) -> Hashable:
     return tuple(argument.shape for argument in arguments)
 
 
-def _in_any_mode(modes: Sequence[kernels.Mode], trace: Callable[[kernels.Mode], Any]) -> Any:
-    errors = []
-    for mode in modes:
-        try:
-            return trace(mode)
-        except (TypeError, ValueError, NotImplementedError) as error:
-            errors.append(error)
-    reason = str(errors[0]).strip().splitlines()[0]
-    raise InputError(f"JAX cannot differentiate the function twice, row by row: {reason}") from errors[0]
-
-
 @dataclass(eq=False)
 class Program:
     """`caution` is 0 for plain autodiff, 1 with guarded steps, and 2 with those in forward mode."""
@@ -91,6 +78,7 @@ class Program:
     caution: int = 0
     transform: Callable[[Graph], Graph] | None = None
     _variants: dict[Hashable, "Program"] = field(default_factory=dict)
+    compiled: dict[Hashable, Any] = field(default_factory=dict)  # whatever else should last as long as the kernels
     _kernels: dict[Hashable, Kernel] = field(default_factory=dict)
 
     @cached_property
@@ -110,7 +98,8 @@ class Program:
     def variant(self, transform: Callable[[Graph], Graph]) -> "Program":
         """The program of a function that is built from this one."""
         if transform not in self._variants:
-            self._variants[transform] = Program(self.body, self.leaf_count, self.caution, transform)
+            own = self.transform or (lambda graph: graph)
+            self._variants[transform] = Program(self.body, self.leaf_count, self.caution, lambda g: transform(own(g)))
         return self._variants[transform]
 
     @cached_property
@@ -124,6 +113,41 @@ class Program:
         widest = max((max(node.size, node.work // 8) for node in core), default=1)
         work = sum(node.size + node.work for node in core) * passes + read + products
         return Cost(max(read, self.graph.output.size, 1), read + products + widest * passes, max(work, 1))
+
+    @cached_property
+    def is_affine_in_parameters(self) -> bool:
+        return linearity.is_affine_in_parameters(self.graph)
+
+    @cached_property
+    def has_branches(self) -> bool:
+        branching = ("select_n", "xlogy", "xlog1py", "cond", "scan", "while")
+        return any(node.name in branching and node.depends & PARAMETERS for node in ancestry([self.graph.output]))
+
+    @cached_property
+    def features(self) -> list[Node]:
+        return linearity.features(self.graph)
+
+    def apply(
+        self,
+        kernel: Callable[..., Any],
+        constants: Sequence[Array],
+        columns: Sequence[Array],
+        frequencies: Array,
+        weights: Array,
+        *arguments: Array,
+    ) -> Any:
+        """Trace a kernel on some rows, in the first mode of differentiation that the function allows."""
+        columns = [column.astype(node.dtype) for column, node in zip(columns, self.graph.columns.values())]
+        errors = []
+        for mode in self.modes:
+            try:
+                return kernel(kernels.Rows(self.graph, mode, constants, columns, frequencies, weights), *arguments)
+            except InputError:
+                raise
+            except (TypeError, ValueError, NotImplementedError) as error:
+                errors.append(error)
+        reason = str(errors[0]).strip().splitlines()[0]
+        raise InputError(f"JAX cannot differentiate the function twice, row by row: {reason}") from errors[0]
 
     def kernel(self, kernel: Callable[..., Any], per_row: bool = False) -> Kernel:
         if (kernel, per_row) not in self._kernels:

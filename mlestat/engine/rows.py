@@ -1,21 +1,24 @@
 """A traced function bound to its data: the one place where kernels meet blocks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mlestat.engine import kernels
+from mlestat.engine import kernels, reduction
 from mlestat.engine.blocks import Blocks
 from mlestat.engine.graph import DATA, Graph, ancestry, evaluate
+from mlestat.engine.program import Program
 from mlestat.engine.rules import LOOKUP
 from mlestat.engine.tracing import Trace
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout, listing
-from mlestat.numerics.arrays import Array
+from mlestat.numerics.arrays import Array, namespace
+from mlestat.numerics.jaxprs import raw_bits
 
 _SUBSAMPLE_SHARE, _LARGEST_SUBSAMPLE = 8, 1 << 17
 _ROWS_PER_PARAMETER = 60
@@ -23,30 +26,74 @@ _SMALL_WORK = 2_000_000
 
 
 class RowFunction:
+    """Under `jit`, `vmap` or `grad`, all rows form one block that is traced into the caller's program."""
+
     def __init__(self, traced: Trace, data: Data) -> None:
         self.traced, self.data = traced, data
         self.program = traced.program
 
+    @property
+    def key(self) -> Hashable:
+        """Equal for two functions only if they compute the same from the same rows."""
+        return self.program, tuple(np.asarray(raw_bits(constant)).tobytes() for constant in self.traced.constants)
+
     def on(self, data: Data) -> "RowFunction":
         return RowFunction(self.traced._replace(program=self.program), data)
+
+    def alongside(self, traced: Trace) -> "RowFunction":
+        """Another function on the same rows."""
+        return RowFunction(traced, self.data)
+
+    def using(self, program: Program) -> "RowFunction":
+        """The same function, differentiated in another way."""
+        return RowFunction(self.traced._replace(program=program), self.data)
+
+    def kept_columns(self) -> dict[int, Array]:
+        """The columns that are read, by position."""
+        return {i: self.data.select(self.data.columns[i].values) for i in self.program.graph.columns}
+
+    def parts(self) -> Iterator["RowFunction"]:
+        """The function on each stretch of rows that is in memory at once."""
+        yield self
 
     def variant(self, transform: Callable[[Graph], Graph], *constants: Array) -> "RowFunction":
         """A function built from this one, on the same blocks. The transform appends the new constants' nodes."""
         traced = self.traced._replace(constants=[*self.traced.constants, *constants])
         variant = RowFunction(traced, self.data)
-        variant.program, variant.blocks = self.program.variant(transform), self.blocks
+        variant.program = self.program.variant(transform)
+        if not self.data.is_traced:
+            variant.blocks = self.blocks
         return variant
+
+    @cached_property
+    def reduction(self) -> "reduction.Reduction | None":
+        """What one pass over the rows leaves of them, if the function allows that."""
+        if self.data.is_traced or not self.program.features:
+            return None
+        return reduction.reduce(self.variant(reduction.to_features), self.program.features)
+
+    @cached_property
+    def compact(self) -> "RowFunction":
+        """A function with the same sums, on as few rows as will do. Without weights, its scatter is the same too."""
+        if self.is_small or self.reduction is None or self.reduction.cancels:
+            return self
+        traced = self.traced._replace(program=self.program.variant(reduction.from_features))
+        return RowFunction(traced, self.reduction.data)
 
     def subsample(self) -> "RowFunction | None":
         """The function on rows spread over all the data, if there are enough for that to pay."""
         least = max(_ROWS_PER_PARAMETER * sum(leaf.size for leaf in self.program.graph.leaves), 1500)
         size = min(self.data.rows // _SUBSAMPLE_SHARE, max(_LARGEST_SUBSAMPLE, 10 * least))
-        return self.on(self.data.subsample(size)) if size >= least else None
+        return self.sample(size) if size >= least else None
+
+    def sample(self, size: int) -> "RowFunction":
+        """The function on at most this many rows, spread over all the data."""
+        return self if size >= self.data.rows else self.on(self.data.subsample(size))
 
     @property
     def is_small(self) -> bool:
         """Whether a pass with all derivatives costs less than it would to compile a cheaper one."""
-        return self.data.length * self.program.cost.work < _SMALL_WORK
+        return self.data.is_traced or self.data.length * self.program.cost.work < _SMALL_WORK
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -62,21 +109,33 @@ class RowFunction:
 
     def sum(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
         """A kernel's results, added over all rows."""
+        if self.data.is_traced:
+            return self._whole(kernel, *arguments)
         compiled, constants = self.program.kernel(kernel), self._constants
         results = self.blocks.map(lambda block: compiled.run(constants, block, *arguments))
         return compiled.unpack(sum(results, next(results)), arguments)
 
     def each(self, kernel: Callable[..., Any], *arguments: Array) -> Iterator[np.ndarray]:
         """A kernel's result for each row, a block at a time."""
+        if self.data.is_traced:
+            return iter([self._whole(kernel, *arguments)])
         compiled, constants = self.program.kernel(kernel, per_row=True), self._constants
         return self.blocks.map(lambda block: compiled.run(constants, block, *arguments), per_row=True)
+
+    def _whole(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
+        data = self.data
+        columns = list(map(jnp.asarray, self.kept_columns().values()))
+        frequencies = jnp.ones(data.rows) if data.frequencies is None else jnp.asarray(data.select(data.frequencies))
+        weights = frequencies if data.weights is None else frequencies * data.select(data.weights)
+        constants, arrays = jax.tree.map(jnp.asarray, (self.traced.constants, arguments))
+        return self.program.apply(kernel, constants, columns, frequencies, weights, *arrays)
 
     def derivatives(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
         """`sum`, for a kernel that gives a value and then its derivatives. Guards those if they fail alone."""
         original = self.program
         while True:
             value, *rest = results = self.sum(kernel, *arguments)
-            if all(np.isfinite(part).all() for part in rest) or not np.isfinite(value).all():
+            if self.data.is_traced or all(np.isfinite(part).all() for part in rest) or not np.isfinite(value).all():
                 return results
             if self.program.more_cautious is None:
                 self.program = original
@@ -87,14 +146,24 @@ class RowFunction:
         """`each`, as one array."""
         whole, start = None, 0
         for block in self.each(kernel, *arguments):
+            if namespace(block) is jnp:
+                return block
             whole = np.empty((self.data.rows, *block.shape[1:])) if whole is None else whole
             whole[start : start + len(block)] = block
             start += len(block)
         assert whole is not None
         return whole
 
-    def explain_not_finite(self, parameters: Array, subject: str, layout: Layout) -> str | None:
-        """Names the rows in which the function is NaN or infinite at the start, if there are any."""
+    def digests(self) -> dict[str, np.ndarray]:
+        """For each column that is read, a sum of each entry over the kept rows, weighted by their order."""
+        weights = np.sin(np.arange(self.data.rows) ** 1.5 + 1) * self.data.factors
+        columns = {self.data.columns[i].name: np.asarray(values) for i, values in self.kept_columns().items()}
+        return {name: weights @ values.reshape(len(values), -1) for name, values in columns.items()}
+
+    def explain_not_finite(
+        self, parameters: Array, subject: str, layout: Layout, place: str = "the start"
+    ) -> str | None:
+        """Names the rows in which the function is NaN or infinite, if there are any."""
         values = self.collect(kernels.values, parameters).reshape(self.data.rows, -1)
         failed = ~np.isfinite(values).all(axis=1)
         if not failed.any():
@@ -106,7 +175,7 @@ class RowFunction:
             return f"{text}, because {lookup}."
         start = listing([f"{name} = {value:g}" for name, value in zip(layout.names, parameters)])
         return (
-            f"{text} at the start, {start}. Check that those rows are possible under the model and that the "
+            f"{text} at {place}, {start}. Check that those rows are possible under the model and that the "
             "start allows them, and constrain each parameter to where it is valid, as with ml.positive."
         )
 
@@ -117,7 +186,7 @@ class RowFunction:
         index = data.select(np.arange(data.length))[position]
         row = [np.asarray(data.columns[i].values[index], node.dtype) for i, node in graph.columns.items()]
         for lookup in lookups:
-            given = graph.given(self._constants, jax.numpy.asarray(parameters), row)
+            given = graph.given(self._constants, jnp.asarray(parameters), row)
             found, table, *indices = evaluate([lookup, *lookup.inputs], given)
             if np.isnan(found).any() and not np.isnan(table).any():
                 behind = ancestry(node for node in lookup.inputs[1:] if node.depends & DATA)
@@ -131,4 +200,4 @@ class RowFunction:
         """The same function on the rows of zero weight as well."""
         data = self.data
         kept = None if data.dropped is None else np.flatnonzero(~data.dropped)
-        return self if data.kept is None else self.on(replace(data, kept=kept))
+        return self if data.kept is None or data.is_part else self.on(replace(data, kept=kept))

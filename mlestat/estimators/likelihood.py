@@ -1,116 +1,134 @@
-"""A log-likelihood that is a sum over rows, as a criterion for the solver and a problem for inference."""
+"""A log-likelihood that is a sum over rows, as a problem for the solver and for inference."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from mlestat.covariance.expected import Expected, Integrated
+from mlestat.covariance.kinds import Covariance, Meat, Observed, OuterProduct, Robust, Sandwich, Variance
 from mlestat.engine import kernels
-from mlestat.engine.barrier import with_barrier
-from mlestat.engine.rows import RowFunction
+from mlestat.engine.simulation import Simulator
 from mlestat.engine.vectors import RowVectors
 from mlestat.errors import InputError
-from mlestat.inference.covariances import Covariance, Meat, Observed, OuterProduct, Robust
-from mlestat.inference.problem import Problem, Variance
+from mlestat.estimators.criteria import RowSum, Total
+from mlestat.estimators.penalties import Jeffreys, Penalty
+from mlestat.fitting.problem import Problem
+from mlestat.inputs.data import Data
 from mlestat.inputs.layout import listing
-from mlestat.inputs.parameters import Parameters
-from mlestat.numerics.arrays import Array, namespace
-from mlestat.solver.newton import Evaluation
+from mlestat.numerics.arrays import Array, is_traced, namespace
 from mlestat.solver.objective import Criterion
-from mlestat.solver.outcome import Cause, Outcome
+from mlestat.solver.outcome import Outcome
 
 
-@dataclass
-class RowSum(Criterion):
-    function: RowFunction
-
-    def __post_init__(self) -> None:
-        self.rows = self.function.data.nobs
-
-    def evaluate(self, natural: Array) -> Evaluation:
-        (value, magnitude), gradient, hessian = self.function.derivatives(kernels.hessian, natural)
-        return Evaluation(value, gradient, hessian, magnitude)
-
-    def along(self, natural: Array, directions: Array) -> Evaluation:
-        (value, magnitude), gradient, hessian = self.function.derivatives(kernels.hessian_along, natural, directions)
-        return Evaluation(value, gradient, hessian, magnitude)
-
-    def value(self, natural: Array) -> Array:
-        if self.function.is_small:
-            return self.function.sum(kernels.hessian, natural)[0][0]
-        return self.function.sum(kernels.total, natural)
-
-    def gradient(self, natural: Array) -> Array:
-        if not self.function.is_small and np.isfinite(gradient := self.function.sum(kernels.gradient, natural)).all():
-            return gradient
-        return self.evaluate(natural).gradient
-
-    def subsample(self) -> "RowSum | None":
-        function = self.function.subsample()
-        return None if function is None else RowSum(function)
-
-    def with_barrier(self, weight: float) -> "RowSum":
-        return RowSum(self.function.variant(with_barrier, np.asarray(weight)))
-
-
+@dataclass(frozen=True, eq=False)
 class Likelihood(Problem):
+    penalty: Penalty | None = None
+    starter: Callable[[Data], Array] | None = None  # a start on the natural scale, taken from the data
+    simulator: Simulator | None = None  # for the parametric bootstrap
+
     title = "Maximum likelihood"
 
-    def __init__(self, function: RowFunction, parameters: Parameters) -> None:
-        self.function, self.parameters, self.data = function, parameters, function.data
-        self.criterion = RowSum(function)
+    @cached_property
+    def criterion(self) -> Criterion:
+        if self.penalty is None:
+            return RowSum(self.function.compact)
+        return Total(RowSum(self.function.compact), self.penalty.criterion(self.function))
 
-    def loglik(self, outcome: Outcome) -> Array:
-        return outcome.value * self.data.weight_scale
+    @property
+    def key(self) -> Hashable:
+        return super().key, self.penalty and self.penalty.key, self.starter
 
-    def require_information_criteria(self) -> None:
+    def start(self) -> Array:
+        if self.starter is None:
+            return self.parameters.start
+        with np.errstate(all="ignore"):
+            start = self.parameters.unconstrain(self.starter(self.data))
+        xp = namespace(start)
+        return xp.where(xp.isfinite(start), start, self.parameters.start)
+
+    def judge(self, outcome: Outcome) -> Outcome:
+        if isinstance(self.penalty, Jeffreys) and outcome.cause.status.ok:
+            self.penalty.verify(self.function, self.parameters, outcome)
+        return outcome
+
+    def loglik(self, natural: Array, value: Array) -> Array:
+        unpenalised = value if self.penalty is None else RowSum(self.function.compact).value(natural)
+        return unpenalised * self.data.weight_scale
+
+    def refuse_criteria(self) -> str | None:
         if self.data.weights is not None:
-            raise InputError(
+            return (
                 "With sampling weights the criterion is not a likelihood, so there is no AIC or BIC. "
                 "If the weights count repeated rows, pass them as frequencies=."
             )
+        if self.penalty is not None and not isinstance(self.penalty, Jeffreys):
+            return "A penalty leaves the parameters less than free, so counting them gives no valid AIC or BIC."
+        return None
 
-    def score_vectors(self, point: Array, root: Array) -> RowVectors:
-        """The rows' scores along the columns of `root`, which are directions in the coordinates."""
-        arguments = self.parameters.natural(point), self.parameters.jacobian(point) @ root
-        return RowVectors(self.function, kernels.scores, arguments, axes=root)
+    def refuse_ratio(self, covariance: Covariance) -> str | None:
+        if self.data.weights is not None:
+            return "with sampling weights the criterion is not a likelihood"
+        if not isinstance(covariance, Observed | OuterProduct | Expected):
+            return 'it presumes that the model is right, which this covariance does not (see with_cov("observed"))'
+        return None
 
-    def variance(self, outcome: Outcome, covariance: Covariance) -> Variance:
-        basis = self.parameters.jacobian(outcome.point) @ outcome.root
-        xp, size = namespace(basis), basis.shape[1]
+    def facts(self, value: float, covariance: Covariance) -> dict[str, str]:
+        return (
+            {} if self.penalty is None else {"Penalty": f"{self.penalty.label}; with it the criterion is {value:.3f}"}
+        )
+
+    def check(self, covariance: Covariance) -> None:
+        if isinstance(covariance, Integrated):
+            covariance.kernel(self.function)
+
+    def linearise(self, natural: Array, basis: Array) -> tuple[Array, RowVectors]:
+        vectors = RowVectors(self.function, kernels.scores, (natural, basis))
+        return basis, vectors if self.penalty is None else vectors.centred()
+
+    def variance(self, natural: Array, basis: Array, covariance: Covariance) -> Variance:
         if isinstance(covariance, Observed):
-            meat = Meat(xp.eye(size), "observed information")
-        elif isinstance(covariance, OuterProduct):
-            return Variance(basis, self._inverse_outer_product(outcome))
-        else:
-            assert isinstance(covariance, Robust)
-            meat = covariance.meat(self.score_vectors(outcome.point, outcome.root))
-        return Variance(basis, meat._replace(matrix=meat.matrix * np.nan) if outcome.cause is Cause.KINK else meat)
+            if isinstance(self.penalty, Jeffreys):
+                curvature = -RowSum(self.function).evaluate(natural).hessian
+                return Variance(basis, _inverse(basis.T @ curvature @ basis, "observed information, unpenalised"))
+            label = "observed information" + ", with the penalty's curvature" * (self.penalty is not None)
+            return Variance(basis, Meat(np.eye(basis.shape[1]), label))
+        if isinstance(covariance, Expected):
+            information = covariance.information(self.function, self.parameters.layout, natural, basis)
+            return Variance(basis, _inverse(information, covariance.label))
+        vectors = self.linearise(natural, basis)[1]
+        if isinstance(covariance, OuterProduct):
+            return Variance(basis, _inverse(vectors.outer(power=1), "outer product of scores"))
+        return Variance(basis, (covariance if isinstance(covariance, Robust) else Sandwich()).meat(vectors))
 
-    def _inverse_outer_product(self, outcome: Outcome) -> Meat:
-        products = self.score_vectors(outcome.point, outcome.root).outer(power=1)
-        if isinstance(products, np.ndarray) and np.linalg.matrix_rank(products, rtol=1e-13, hermitian=True) < len(
-            products
-        ):
-            raise InputError(
-                "The outer product of the scores is singular: there are too few distinct rows, or some "
-                'parameter fits its rows exactly. Use "observed" instead.'
-            )
-        return Meat(namespace(products).linalg.inv(products), "outer product of scores")
-
-    def scores(self, outcome: Outcome) -> np.ndarray:
+    def scores(self, natural: Array) -> Array:
         function = self.function.with_zero_weights()
-        arguments = self.parameters.natural(outcome.point), self.parameters.tangent_projection()
-        return function.collect(kernels.scores, *arguments)
+        return function.collect(kernels.scores, natural, self.parameters.tangent_projection())
 
     def explain_invalid_start(self, natural: np.ndarray) -> str:
         problem = self.function.explain_not_finite(natural, "The log-likelihood", self.parameters.layout)
         if problem is not None:
             return problem
-        evaluation = self.criterion.evaluate(natural)
+        evaluation = RowSum(self.function).evaluate(natural)
         broken = ~np.isfinite(evaluation.gradient + evaluation.hessian.diagonal()) & ~self.parameters.held
-        if not broken.any():
-            return "The log-likelihood overflows at the start. Start nearer the answer, or rescale the columns."
-        return (
-            f"The log-likelihood has no finite derivative in {listing(self.parameters.layout.named(broken))} at "
-            "the start or near it. Look for a square root, a power or a norm of something that is zero there."
-        )
+        if broken.any():
+            return (
+                f"The log-likelihood has no finite derivative in {listing(self.parameters.layout.named(broken))} at "
+                "the start or near it. Look for a square root, a power or a norm of something that is zero there."
+            )
+        if self.penalty is not None and evaluation.magnitude < 1e100:
+            return self.penalty.failure
+        return "The log-likelihood overflows at the start. Start nearer the answer, or rescale the columns."
+
+
+def _inverse(information: Any, label: str) -> Meat:
+    if not is_traced(information) and information.size:
+        eigenvalues = np.linalg.eigvalsh(np.nan_to_num(information))
+        if not eigenvalues[0] > 1e-13 * eigenvalues[-1]:
+            raise InputError(
+                f"The {label} is singular: there are too few distinct rows, or some parameter fits its rows "
+                "exactly. Use another covariance."
+            )
+    return Meat(namespace(information).linalg.inv(information), label)

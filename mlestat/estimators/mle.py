@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from mlestat.covariance.kinds import as_covariance
+from mlestat.engine.binding import bind
 from mlestat.engine.tracing import require_scalar
-from mlestat.estimators.common import bind, deliver, solve
+from mlestat.estimators.common import fit_problem
 from mlestat.estimators.likelihood import Likelihood
-from mlestat.inference.covariances import as_covariance
+from mlestat.estimators.penalties import as_penalty
 from mlestat.inputs.parameters import Parameters
 from mlestat.results.fit import Fit
 
@@ -20,8 +22,10 @@ def mle(
     weights: Any = None,
     cov: Any = None,
     fixed: Mapping[str, Any] | None = None,
+    by: Any = None,
     missing: str = "raise",
     strict: bool = True,
+    penalty: Any = None,
     starts: Any = None,
 ) -> Fit:
     """Maximise the sum over rows of `loglik(params, row)`.
@@ -38,17 +42,19 @@ def mle(
         init: The start: any pytree, whose leaves may be wrapped by a constraint such as `ml.positive`.
         frequencies: How often each row occurs, as an array or a column's name.
         weights: Sampling weights, as an array or a column's name. Their scale does not matter.
-        cov: `"observed"` (the default), `"opg"` or `"sandwich"` (the default with `weights`).
+        cov: `"observed"` (the default), `"sandwich"` (the default with `weights`), `"opg"`, `ml.cluster`,
+            `ml.hac` or `ml.expected`.
         fixed: Values at which to hold leaves or elements, as in `{"sigma": 1, "beta[2]": 0}`.
+        by: A label for each row, or a column's name, for one fit per label.
         missing: `"raise"`, or `"drop"` to leave out rows with NaN in a column that is read.
         strict: Whether a fit that is not ok raises `EstimationError`, or is returned.
+        penalty: A function of the parameters to subtract from the log-likelihood, or `"firth"`.
         starts: A number of starts in all, or a list of further ones. The highest maximum wins.
     """
-    parameters = Parameters(init, fixed)
+    parameters = Parameters.read(init, fixed)
     function = bind(loglik, "loglik", parameters.layout, data, frequencies, weights, missing)
     require_scalar(function.traced, "loglik")
     default = "observed" if weights is None else "sandwich"
     covariance = as_covariance(default if cov is None else cov).bind(function.data)
-    problem = Likelihood(function, parameters)
-    outcome, others = solve(problem, starts)
-    return deliver(problem, outcome, covariance, strict, others)
+    problem = Likelihood(function, parameters, as_penalty(penalty, parameters, covariance))
+    return fit_problem(problem, covariance, by, strict, starts)

@@ -1,1 +1,1 @@
-"""Covariances, intervals and tests, from scores and curvature."""
+"""Intervals, tests and resampling, from a solution."""

@@ -11,19 +11,19 @@ from mlestat.inputs.transforms import Interval
 from mlestat.numerics.arrays import Array, namespace
 
 
-def critical_value(level: float, df: float = np.inf) -> float:
+def critical_value(level: float, df: Array = np.inf) -> Array:
     """The two-sided point of the normal distribution, or of t. SciPy is slow to import, so only t uses it."""
     if not (isinstance(level, Real) and 0 < level < 1):
         raise InputError(f"level must lie between 0 and 1, as in 0.95, not {level!r}.")
-    if np.isinf(df):
+    if np.isinf(df).all():
         return -NormalDist().inv_cdf((1 - level) / 2)
     from scipy.special import stdtrit
 
-    return -float(stdtrit(df, (1 - level) / 2))
+    return -stdtrit(df, (1 - level) / 2)
 
 
-def two_sided_pvalue(statistic: np.ndarray, df: float = np.inf) -> np.ndarray:
-    if np.isinf(df):
+def two_sided_pvalue(statistic: np.ndarray, df: Array = np.inf) -> np.ndarray:
+    if np.isinf(df).all():
         return np.reshape([math.erfc(abs(z) / math.sqrt(2)) for z in statistic.flat], statistic.shape)
     from scipy.special import stdtr
 

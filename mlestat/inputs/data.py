@@ -1,16 +1,21 @@
 """The rows that enter an estimate, with their weights."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mlestat.errors import InputError
 from mlestat.inputs.columns import Column, read_column, read_columns
 from mlestat.inputs.layout import listing, suggest
 from mlestat.inputs.trees import Outline
-from mlestat.numerics.arrays import Array, namespace
+from mlestat.numerics.arrays import Array, is_traced, namespace, under_transformation
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +29,40 @@ class Data:
     weights: np.ndarray | None = None  # sampling weights, rescaled to a mean of one
     weight_scale: float = 1.0  # their mean as given
     dropped: np.ndarray | None = None  # which rows miss a value
+    is_part: bool = False  # whether the rows that are not kept belong to other groups
+    is_traced: bool = False  # whether the fit runs under jit, vmap or grad
 
     @classmethod
     def read(cls, data: Any) -> "Data":
-        return cls(*read_columns(data))
+        return cls(*read_columns(data), is_traced=under_transformation())
+
+    @classmethod
+    def single_row(cls, is_traced: bool = False) -> "Data":
+        """The data for a function of the parameters alone."""
+        return cls(*read_columns(np.zeros(1)), is_traced=is_traced)
+
+    def with_values(self, values: Mapping[int, Array], frequencies: Array = None, weights: Array = None) -> "Data":
+        """Other rows of the same kind, with values for the columns that are read. They are taken as valid."""
+        length = len(next(iter(values.values())))
+        columns = [Column(c.name, values.get(i), (length, *c.shape[1:]), c.dtype) for i, c in enumerate(self.columns)]
+        traced = is_traced(*values.values(), frequencies, weights)
+        return Data(self.outline, columns, is_traced=traced).with_factors(frequencies, weights)
+
+    def with_factors(self, frequencies: Array | None, weights: Array | None) -> "Data":
+        """The same rows with other frequencies and sampling weights."""
+        data = replace(self, frequencies=frequencies, weights=None, weight_scale=1.0)
+        if weights is None:
+            return data
+        counts = None if frequencies is None else data.select(frequencies)
+        scale = namespace(weights, counts).average(data.select(weights), weights=counts)
+        return replace(data, weights=weights / scale, weight_scale=scale)
+
+    def require_in_memory(self, purpose: str) -> None:
+        """Refuses what needs all rows at once, if they come in parts."""
+
+    def gather(self, own: T) -> list[T]:
+        """A result from each of the processes that share the rows."""
+        return [own]
 
     @property
     def length(self) -> int:
@@ -39,7 +74,15 @@ class Data:
 
     @property
     def nobs(self) -> int:
-        return self.rows if self.frequencies is None else round(self.select(self.frequencies).sum())
+        if self.frequencies is None:
+            return self.rows
+        total = self.select(self.frequencies).sum()
+        return total if is_traced(total) else round(float(total))
+
+    @property
+    def factors(self) -> Array:
+        """Frequency times sampling weight, for each kept row."""
+        return math.prod(self.select(factor) for factor in (self.frequencies, self.weights) if factor is not None)
 
     def select(self, values: Array) -> Array:
         return values if self.kept is None else values[self.kept]
@@ -77,8 +120,11 @@ class Data:
             raise InputError(f'missing must be "raise" or "drop", not {missing!r}.')
         given = {"frequencies": frequencies, "weights": weights}
         options = {option: self.column(source, option) for option, source in given.items() if source is not None}
+        used = [*(self.columns[i] for i in read), *options.values()]
+        if is_traced(*(column.source for column in used)):
+            return self._prepare_unseen(read, options, missing)
         dropped = None
-        for column in [*(self.columns[i] for i in read), *options.values()]:
+        for column in used:
             absent = self._absent(column, missing)
             if absent is not None:
                 dropped = absent if dropped is None else dropped | absent
@@ -94,12 +140,23 @@ class Data:
             if not counted.any():
                 raise InputError(f"No rows are left: {option} is zero in all of them.")
         data = replace(self, kept=None if counted.all() else np.flatnonzero(counted), dropped=dropped)
-        data = replace(data, frequencies=factors.get("frequencies"))
-        if "weights" not in factors:
-            return data
-        counts = None if data.frequencies is None else data.select(data.frequencies)
-        scale = float(np.average(data.select(factors["weights"]), weights=counts))
-        return replace(data, weights=factors["weights"] / scale, weight_scale=scale)
+        return data.with_factors(factors.get("frequencies"), factors.get("weights"))
+
+    def _prepare_unseen(self, read: Sequence[int], options: Mapping[str, Column], missing: str) -> "Data":
+        """Traced values cannot be refused, so bad ones become NaN, and dropped rows get a frequency of zero."""
+        arrays: dict[Any, Array] = {i: jnp.asarray(self.columns[i].values) for i in read}
+        arrays |= {option: jnp.asarray(column.values, float) for option, column in options.items()}
+        counted = None
+        if missing == "drop":
+            absent = sum(jnp.isnan(array).reshape(self.length, -1).any(axis=1) for array in arrays.values())
+            counted = jnp.asarray(absent) == 0
+            rows = jnp.where(counted, jnp.arange(self.length), jnp.argmax(counted))
+            arrays = {key: array[rows] for key, array in arrays.items()}
+        factors = {option: jnp.where(arrays[option] < 0, jnp.nan, arrays.pop(option)) for option in options}
+        if counted is not None:
+            factors["frequencies"] = factors.get("frequencies", 1.0) * counted
+        columns = [replace(c, source=arrays.get(i, c.source)) for i, c in enumerate(self.columns)]
+        return replace(self, columns=columns).with_factors(factors.get("frequencies"), factors.get("weights"))
 
     def require_unchanged(self) -> None:
         """The data are shared with the user, who may have written to them since the fit."""
@@ -119,8 +176,10 @@ class Data:
     def _absent(self, column: Column, missing: str) -> np.ndarray | None:
         """The rows in which a column is NaN, if there are any and they may be dropped."""
         values = column.values
-        if np.isfinite(column.checksum).all():
-            return None
+        with jax.ensure_compile_time_eval():
+            return None if np.isfinite(column.checksum).all() else self._find_absent(column, values, missing)
+
+    def _find_absent(self, column: Column, values: Array, missing: str) -> np.ndarray | None:
         xp, axes = namespace(values), tuple(range(1, values.ndim))
         infinite, absent = (np.asarray(test(values).any(axis=axes)) for test in (xp.isinf, xp.isnan))
         if infinite.any():

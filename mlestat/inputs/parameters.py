@@ -1,18 +1,20 @@
 """The parameter space: the user's natural values, and the free coordinates behind them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mlestat.errors import InputError
 from mlestat.inputs.constraints import Constrained
 from mlestat.inputs.layout import Layout, Leaf, listing
 from mlestat.inputs.transforms import Coupled, Interval
-from mlestat.inputs.trees import flatten
-from mlestat.numerics.arrays import EPSILON, Array, namespace
+from mlestat.inputs.trees import Outline, flatten
+from mlestat.numerics.arrays import EPSILON, Array, is_traced, namespace, under_transformation
 
 
 class _Group(NamedTuple):
@@ -26,9 +28,28 @@ class _Group(NamedTuple):
 class Parameters:
     """`init` and `fixed`, checked. Coordinates come first for the lone elements, then for each group."""
 
+    @classmethod
+    def read(cls, init: Any, fixed: Mapping[str, Any] | None = None) -> "Parameters":
+        """Traced values cannot be checked, so known ones stand in for them until the layout is settled."""
+        outline, wrapped = _wrap(init)[::2]
+        unseen = (
+            {name: value for name, value in dict(fixed).items() if _has_tracer(value)} if _has_tracer(fixed) else {}
+        )
+        if not unseen and not _has_tracer([wrapper.value for wrapper in wrapped]):
+            return cls(init, fixed)
+        known = outline.build([_stand_in(wrapper) if _has_tracer(wrapper.value) else wrapper for wrapper in wrapped])
+        free = cls(known)
+        positions = {name: free.layout.find(name, "fixed") for name in unseen}
+        parameters = cls(known, {**(fixed or {}), **{name: free.values[at] for name, at in positions.items()}})
+        start = jnp.concatenate([jnp.ravel(jnp.asarray(wrapper.value, float)) for wrapper in wrapped])
+        parameters.start = parameters.unconstrain(start)
+        for name, value in unseen.items():
+            twins = parameters._twins[positions[name]]
+            parameters.values = jnp.asarray(parameters.values).at[positions[name]].set(value).at[twins].set(value)
+        return parameters
+
     def __init__(self, init: Any, fixed: Mapping[str, Any] | None = None) -> None:
-        outline, names, leaves = flatten(init, "theta")
-        wrapped = [leaf if isinstance(leaf, Constrained) else Constrained(leaf) for leaf in leaves]
+        outline, names, wrapped = _wrap(init)
         starts = [_numbers(name, leaf.value) for name, leaf in zip(names, wrapped)]
         if not sum(start.size for start in starts):
             raise InputError("init holds no parameters. Give a number or an array for each.")
@@ -49,6 +70,7 @@ class Parameters:
         self._lone = np.flatnonzero(lone)
         self._interval = Interval(self.lower[lone], self.upper[lone])
         self._groups: list[_Group] = []
+        self._twins = np.arange(start.size)  # each element's mirror image in a symmetric matrix
         self.size = self._lone.size
         for leaf, span, wrapper in zip(described, self.layout.spans, wrapped):
             if wrapper.coupling is not None:
@@ -64,6 +86,25 @@ class Parameters:
         self._source[moving] = start.size + np.arange(moving.size)
         self._is_identity = self._lone.size == start.size and not self.logarithmic.any()
 
+    @property
+    def key(self) -> Hashable:
+        """Equal for two spaces only if their coordinates mean the same."""
+        arrays = (self.lower, self.upper, self.held, self.values[self.held])
+        return *(array.tobytes() for array in arrays), *((g.transform, g.elements.tobytes()) for g in self._groups)
+
+    def holding(self, positions: np.ndarray, values: np.ndarray) -> "Parameters":
+        """The same space with more elements fixed."""
+        names = self.layout.names
+        fixed = {names[i]: self.values[i] for i in np.flatnonzero(self.held)}
+        return Parameters(
+            self.layout.outline.build(self._wrapped), fixed | {names[i]: v for i, v in zip(positions, values)}
+        )
+
+    def free_directions(self) -> np.ndarray:
+        """A basis of the directions in which the natural values can move."""
+        with jax.ensure_compile_time_eval():
+            return np.asarray(self.jacobian(np.zeros(self.size)))
+
     def coordinates_of(self, start: Any) -> np.ndarray:
         """Another start, given as a pytree like the first, with or without its wrappers."""
         _, names, leaves = flatten(start, "theta")
@@ -75,6 +116,14 @@ class Parameters:
         wrapped = [replace(first, value=given[leaf.name]) for leaf, first in zip(self.layout.leaves, self._wrapped)]
         return self.unconstrain(Parameters(self.layout.outline.build(wrapped)).values)
 
+    def place(self, natural: np.ndarray) -> np.ndarray:
+        """Coordinates near these values, or those of the start wherever the values have none."""
+        try:
+            free = self.unconstrain(natural)
+        except np.linalg.LinAlgError:
+            return self.start
+        return np.where(np.isfinite(free), free, self.start)
+
     def unconstrain(self, natural: Array) -> Array:
         groups = [group.transform.unconstrain(natural[group.elements]) for group in self._groups]
         return namespace(natural).concatenate([self._interval.unconstrain(natural[self._lone]), *groups])
@@ -84,7 +133,7 @@ class Parameters:
             return free
         lone = self._interval.expand(free[: self._lone.size])[0]
         groups = [g.transform.constrain(free[g.coordinates], self.values[g.elements]) for g in self._groups]
-        return namespace(free).concatenate([self.values, lone, *groups])[self._source]
+        return namespace(free, self.values).concatenate([self.values, lone, *groups])[self._source]
 
     def jacobian(self, free: Array) -> Array:
         """The derivative of each element by each coordinate."""
@@ -131,7 +180,8 @@ class Parameters:
         for transform, elements, _ in self._groups:
             unheld = type(transform)((False,) * transform.size)
             origin = np.zeros(unheld.logarithmic().size)
-            jacobian = np.asarray(unheld.derivatives(origin, self.values[elements], 0 * self.values[elements])[0])
+            with jax.ensure_compile_time_eval():
+                jacobian = np.asarray(unheld.derivatives(origin, *np.zeros((2, transform.size)))[0])
             projection[np.ix_(elements, elements)] = jacobian @ np.linalg.pinv(jacobian)
         return projection
 
@@ -153,7 +203,8 @@ class Parameters:
             kind = "a vector" if coupling.axes == 1 else "a square matrix"
             raise InputError(f"{leaf.name} must be {kind} to be {coupling.requirement}; its shape is {leaf.shape}.")
         for elements in np.arange(span.start, span.stop).reshape(-1, math.prod(own)):
-            self._mirror_held(elements, elements.reshape(own).T.ravel())
+            self._twins[elements] = elements.reshape(own).T.ravel()
+            self._mirror_held(elements, self._twins[elements])
             transform = coupling(tuple(self.held[elements].tolist()))
             if not transform.contains(start[elements]):
                 shown = start[elements].reshape(own).tolist()
@@ -175,6 +226,27 @@ class Parameters:
         for position in elements[held & self.held[mirrored] & (self.values[elements] != self.values[mirrored])]:
             raise InputError(f"{self.layout.names[position]} and its mirror image are fixed at different values.")
         self.values[mirrored[held]], self.held[mirrored[held]] = self.values[elements[held]], True
+
+
+def _wrap(init: Any) -> tuple[Outline, list[str], list[Constrained]]:
+    outline, names, leaves = flatten(init, "theta")
+    return outline, names, [leaf if isinstance(leaf, Constrained) else Constrained(leaf) for leaf in leaves]
+
+
+def _has_tracer(tree: Any) -> bool:
+    return under_transformation() and is_traced(*jax.tree.leaves(tree))
+
+
+def _stand_in(wrapper: Constrained) -> Constrained:
+    """Any valid start of the same shape."""
+    shape = jnp.shape(jnp.asarray(wrapper.value))
+    if wrapper.coupling is None:
+        lower, upper = (np.broadcast_to(np.asarray(limit, float), shape) for limit in (wrapper.lower, wrapper.upper))
+        return replace(wrapper, value=Interval(lower, upper).expand(np.zeros(shape))[0])
+    own = shape[-wrapper.coupling.axes :]
+    transform = wrapper.coupling((False,) * math.prod(own))
+    value = transform.constrain(np.zeros(transform.logarithmic().size), np.zeros(transform.size))
+    return replace(wrapper, value=np.broadcast_to(value.reshape(own), shape))
 
 
 def _numbers(name: str, value: Any) -> np.ndarray:

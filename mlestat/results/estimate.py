@@ -1,14 +1,30 @@
 """Estimates with their covariance, and what follows from those two alone."""
 
-from dataclasses import dataclass
-from typing import Any
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Self
 
+import jax
 import numpy as np
 
-from mlestat.inference import wald
-from mlestat.inputs.layout import Layout
+from mlestat.covariance.kinds import Meat, Variance
+from mlestat.engine.binding import bind
+from mlestat.engine.sums import VectorSum
+from mlestat.errors import InputError
+from mlestat.fitting.problem import Solution
+from mlestat.inference import profile, tests, wald
+from mlestat.inference.delta import Transformed, per_row, transform
+from mlestat.inference.hypothesis import TestResult
+from mlestat.inference.nulls import Null, read_null
+from mlestat.inputs.layout import Layout, listing
 from mlestat.numerics.arrays import Array, is_traced, namespace
+from mlestat.results.frames import make_frame
 from mlestat.results.summary import Summary, format_number, format_pvalue
+
+_MOST_PRINTED = 200  # rows
+_LARGEST_COVARIANCE = 20_000  # elements, for 3.2 GB
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,8 +35,24 @@ class Description:
     lower: np.ndarray
     upper: np.ndarray
     held: np.ndarray
+    title: str
     covariance: str
-    df: float
+    df: Array
+    notes: tuple[str, ...] = ()
+    groups: np.ndarray | None = None  # the labels along a first axis
+
+
+@dataclass(eq=False)
+class Source:
+    """The way back to the function and the data, for what the numbers alone cannot answer."""
+
+    find: Callable[[], Solution]
+    is_traced: bool = False
+    quantity: VectorSum | None = None
+
+    @cached_property
+    def solution(self) -> Solution:
+        return self.find()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,13 +60,14 @@ class Estimate:
     """`params` and `se` are pytrees; `cov` is a matrix in the order of `names`."""
 
     _vector: Array
-    cov: Array
+    _basis: Array
+    _meat: Array
     _description: Description
+    _source: Source | None
 
     def __post_init__(self) -> None:
-        for array in (self._vector, self.cov):
-            if isinstance(array, np.ndarray):
-                array.flags.writeable = False
+        if isinstance(self._vector, np.ndarray):
+            self._vector.flags.writeable = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -48,70 +81,218 @@ class Estimate:
     def se(self) -> Any:
         return self._unflatten(self._errors)
 
-    def confint(self, level: float = 0.95) -> Any:
-        """Wald limits, as a pytree like `params` with a last axis of two."""
-        return self._unflatten(self._wald_limits(level))
+    @property
+    def cov(self) -> Array:
+        held = self._description.held
+        if held.size > _LARGEST_COVARIANCE:
+            raise InputError(
+                f"The covariance of {held.size:,} elements would take {8e-9 * held.size**2:,.0f} GB. Use se, or "
+                "choose the elements that you need with delta."
+            )
+        matrix = self._variance.matrix
+        return namespace(matrix).where(held | held[:, None], 0.0, matrix)
+
+    def confint(self, level: float = 0.95, method: str = "wald") -> Any:
+        """Limits, as a pytree like `params` with a last axis of two.
+
+        Args:
+            level: The share of samples in which an interval should cover the truth.
+            method: `"wald"`, formed on the log or logit scale of a constrained element, or `"profile"`.
+        """
+        if method == "wald":
+            return self._unflatten(self._wald_limits(level))
+        if method != "profile":
+            raise InputError(f'method must be "wald" or "profile", not {method!r}. See also bootstrap.')
+        return self._unflatten(self._profile_limits(level))
+
+    def delta(self, function: Callable[[Any], Any]) -> "Estimate":
+        """The estimate of `function(params)`, which may be any pytree, with its first-order covariance.
+
+        >>> import jax.numpy as jnp, mlestat as ml
+        >>> fit = ml.mle(lambda rate, y: jnp.log(rate) - rate * y, [1.0, 4.0, 0.5, 2.5], ml.positive(1.0))
+        >>> mean = fit.delta(lambda rate: 1 / rate)
+        >>> print(f"{mean.params:.2f} +- {mean.se:.2f}")
+        2.00 +- 1.00
+        """
+        return self._transformed(VectorSum.of_parameters(function, self._description.layout, "The function"))
+
+    def predict(self, function: Callable[[Any, Any], Any], data: Any) -> "Estimate":
+        """The estimate of `function(params, row)` for each row of the data, along a first axis."""
+        self._require_single("predict")
+        bound = bind(function, "The function", self._description.layout, data)
+        with np.errstate(all="ignore"):
+            return self._derive(*per_row(bound, self._vector, self._basis), "Predictions")
+
+    def test(self, null: Any, method: str = "wald") -> TestResult:
+        """The Wald test of `{name: value}`, or of a function of the parameters that is zero under the null."""
+        if method != "wald":
+            raise InputError(f'A quantity has only method="wald", not {method!r}. Test a function on the fit instead.')
+        self._require_single("A test")
+        with np.errstate(all="ignore"):
+            return tests.wald_test(self._read_null(null), self._vector, self._variance)
 
     def summary(self, level: float = 0.95) -> Summary:
         """The coefficient table, which also offers `to_html`, `to_markdown` and `to_latex`."""
-        described = self._description
-        header = ["", "estimate", "std. error", "z" if np.isinf(described.df) else "t", "p-value"]
-        header += [f"{50 * (1 + side * level):g}%" for side in (-1, 1)]
-        rows = []
-        for name, held, *numbers in zip(self.names, described.held, *self._columns(level).values()):
-            value, error, statistic, pvalue, *limits = numbers
-            test = (
-                ["", ""]
-                if np.isnan(statistic)
-                else [f"{statistic:.{2 if abs(statistic) < 1e5 else 0}f}", format_pvalue(pvalue)]
-            )
-            ends = ["" if held or np.isnan(end) else format_number(end, error) for end in limits]
-            rows.append([name, format_number(value, error), "fixed" if held else format_number(error), *test, *ends])
-        return Summary(self._title(), header, rows, self._facts(), self._notes())
+        return self._table(level, self._vector.size)
+
+    def to_frame(self, level: float = 0.95, backend: str = "pandas") -> Any:
+        """One row for each element, as a pandas, Polars or Arrow table."""
+        return make_frame(self._tidy(level), backend)
 
     def __repr__(self) -> str:
-        return self.summary().to_text() if self._is_tabular else object.__repr__(self)
+        return object.__repr__(self) if is_traced(self._vector) else self._table(0.95, _MOST_PRINTED).to_text()
 
-    def _repr_html_(self) -> str | None:
-        return self.summary().to_html() if self._is_tabular else None
+    def _repr_html_(self) -> str:
+        return self._table(0.95, _MOST_PRINTED).to_html()
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
 
     @property
-    def _is_tabular(self) -> bool:
-        return np.ndim(self._vector) == 1 and not is_traced(self._vector)
+    def _variance(self) -> Variance:
+        return Variance(self._basis, Meat(self._meat, self._description.covariance, self._description.df))
 
     @property
     def _errors(self) -> Array:
-        xp = namespace(self.cov)
-        return xp.sqrt(xp.maximum(xp.diagonal(self.cov, axis1=-2, axis2=-1), 0.0))
+        """NaN where a variance is negative by more than rounding, as a multiway one can be."""
+        variances = self._variance.diagonal
+        xp = namespace(variances)
+        sizes = xp.sum(self._basis**2, axis=-1) * xp.max(xp.abs(self._meat), axis=(-2, -1))[..., None]
+        errors = xp.sqrt(xp.where(variances <= 0, 1.0, variances))
+        errors = xp.where(variances < -1e-12 * sizes, np.nan, xp.where(variances <= 0, 0.0, errors))
+        return xp.where(self._description.held, 0.0, errors)
+
+    def _solution(self, request: str) -> Solution:
+        if self._source is None:
+            raise InputError(
+                f"{request} needs the function and the data, which a result does not carry through pickling, out "
+                "of jit or vmap, or through a second delta. Ask for it on the original fit."
+            )
+        return self._source.solution
+
+    def _require_single(self, request: str) -> None:
+        if self._vector.ndim > 1:
+            raise InputError(f"{request} is for one fit at a time. Take one, as in fit[label].")
+
+    def _read_null(self, null: Any) -> Null:
+        described = self._description
+        return read_null(null, described.layout, described.lower, described.upper, described.held)
 
     def _unflatten(self, array: Array) -> Any:
         return self._description.layout.unflatten(array, axis=self._vector.ndim - 1)
 
     def _wald_limits(self, level: float) -> Array:
         described = self._description
-        critical = wald.critical_value(level, described.df)
+        critical = wald.critical_value(level, np.expand_dims(described.df, -1))
         return wald.interval(self._vector, self._errors, critical, described.lower, described.upper)
 
-    def _columns(self, level: float) -> dict[str, np.ndarray]:
-        described, errors = self._description, np.asarray(self._errors)
+    def _profiles(self) -> list[profile.Profile | None]:
+        self._require_single("A profile")
+        solution = self._solution("A profile")
+        assert self._source is not None
+        return list(profile.profiles(solution, self._source.quantity))
+
+    def _profile_limits(self, level: float) -> np.ndarray:
+        critical = wald.critical_value(level)
+        self._require_single("A profile")
+        with self._solution("A profile").problem.revisited():
+            pairs = zip(self._profiles(), self._vector)
+            return np.array([(value, value) if own is None else own.limits(critical) for own, value in pairs])
+
+    def _transformed(self, quantity: VectorSum, title: str = "Delta method") -> "Estimate":
+        with np.errstate(all="ignore"):
+            found = transform(quantity, self._vector, self._basis, self._description.layout)
+        own = self._source
+        source = None if own is None or own.quantity else Source(lambda: own.solution, own.is_traced, quantity)
+        return replace(self._derive(found, quantity.layout, title), _source=source)
+
+    def _derive(self, found: Transformed, layout: Layout, title: str) -> "Estimate":
+        notes = []
+        if found.stationary.any():
+            notes.append(
+                f"The gradient of {listing(layout.named(found.stationary))} is zero at the estimate, so the delta "
+                "method gives no standard error. Use a profile interval."
+            )
+            warnings.warn(notes[0], stacklevel=4)
+        endless = np.full(found.constant.size, np.inf)
+        changes = {"layout": layout, "lower": -endless, "upper": endless, "held": found.constant}
+        description = replace(self._description, **changes, title=title, notes=tuple(notes))  # type: ignore[arg-type]
+        return Estimate(found.vector, found.basis, self._meat, description, None)._checked()
+
+    def _checked(self) -> Self:
+        """A negative variance is never left as a silent NaN."""
+        if self._vector.ndim > 1 or is_traced(self._basis, self._meat) or self._description.df == np.inf:
+            return self
+        negative = np.isnan(self._errors) & (self._variance.diagonal < 0)
+        if not negative.any():
+            return self
+        text = (
+            f"The variance of {listing(self._description.layout.named(negative))} is negative, as a multiway "
+            "clustered one can be with few clusters. Cluster on one set of labels."
+        )
+        if (negative | self._description.held).all():
+            raise InputError(text)
+        warnings.warn(text, stacklevel=4)
+        return replace(self, _description=replace(self._description, notes=(*self._description.notes, text)))
+
+    def _tidy(self, level: float) -> dict[str, Any]:
+        described, errors, vector = self._description, np.asarray(self._errors), np.asarray(self._vector)
         # Zero is on or beyond the edge for a scale or a probability, where a z test would be wrong.
         testable = (described.lower < 0) & (described.upper > 0) & (errors > 0)
-        statistic = np.asarray(self._vector) / np.where(testable, errors, np.nan)
-        limits = np.asarray(self._wald_limits(level))
-        return {
-            "estimate": np.asarray(self._vector),
+        statistic, limits = vector / np.where(testable, errors, np.nan), np.asarray(self._wald_limits(level))
+        fits = vector.size // len(self.names)
+        groups = np.arange(fits) if described.groups is None else described.groups
+        numbers = {
+            "estimate": vector,
             "std_error": errors,
             "statistic": statistic,
-            "p_value": wald.two_sided_pvalue(statistic, described.df),
+            "p_value": wald.two_sided_pvalue(statistic, np.expand_dims(described.df, -1)),
             "conf_low": limits[..., 0],
             "conf_high": limits[..., 1],
         }
+        labels: dict[str, Any] = {"group": np.repeat(groups, len(self.names))} if vector.ndim > 1 else {}
+        return labels | {"term": list(self.names) * fits} | {key: column.ravel() for key, column in numbers.items()}
 
-    def _title(self) -> str:
-        return "Delta method"
+    def _table(self, level: float, most: int) -> Summary:
+        described, tidy = self._description, self._tidy(level)
+        header = ["", "estimate", "std. error", "z" if np.isinf(described.df).all() else "t", "p-value"]
+        header += [f"{50 * (1 + side * level):g}%" for side in (-1, 1)]
+        rows = []
+        for i, term in enumerate(tidy["term"][:most]):
+            value, error, statistic = (tidy[key][i] for key in ("estimate", "std_error", "statistic"))
+            held, digits = described.held[i % described.held.size], 2 if abs(statistic) < 1e5 else 0
+            test = ["", ""] if np.isnan(statistic) else [f"{statistic:.{digits}f}", format_pvalue(tidy["p_value"][i])]
+            limits = tidy["conf_low"][i], tidy["conf_high"][i]
+            ends = ["" if held or np.isnan(end) else format_number(end, error) for end in limits]
+            name = f"{tidy['group'][i]}: {term}" if "group" in tidy else term
+            rows.append([name, format_number(value, error), "fixed" if held else format_number(error), *test, *ends])
+        hidden = len(tidy["term"]) - len(rows)
+        more = [f"{hidden:,} more rows are in summary() and to_frame()."] * (hidden > 0)
+        return Summary(described.title, header, rows, self._facts(), [*self._notes(), *more])
 
     def _facts(self) -> dict[str, str]:
         return {"Covariance": self._description.covariance}
 
     def _notes(self) -> list[str]:
-        return []
+        return list(self._description.notes)
+
+
+def register(result: Any, *numbers: str) -> None:
+    """Make a class of results a pytree. A traced source stays behind, since it may not outlive its trace."""
+    numbers = ("_vector", "_basis", "_meat", *numbers)
+    others = [field.name for field in fields(result) if field.name not in (*numbers, "_source")]
+
+    def flatten(own: Estimate) -> tuple[list[Any], tuple[Any, ...]]:
+        source = None if own._source is None or own._source.is_traced else own._source
+        return [getattr(own, name) for name in numbers], (*(getattr(own, name) for name in others), source)
+
+    def unflatten(static: tuple[Any, ...], leaves: Any) -> Any:
+        return result(**dict(zip([*numbers, *others, "_source"], [*leaves, *static])))
+
+    jax.tree_util.register_pytree_node(result, flatten, unflatten)
+
+
+register(Estimate)

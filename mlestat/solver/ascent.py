@@ -8,7 +8,6 @@ from mlestat.numerics.arrays import Array
 from mlestat.solver import newton
 from mlestat.solver.newton import Curvature, Evaluation, State, Strategy
 from mlestat.solver.objective import Evaluator, Objective
-from mlestat.solver.objective import unit_of as unit_of
 
 WELL_CONDITIONED = 1e-8  # above this scaled eigenvalue, a plain Hessian gives standard errors to seven digits
 _ROUGH = Strategy(tolerance=0.5, patience=300)  # a subsample's maximum is itself many standard errors off

@@ -33,6 +33,7 @@ class Strategy(NamedTuple):
     spherical: bool = False
     radius: float = 1.0  # of the first step, if the criterion is not concave at the start
     patience: int = 1000
+    frugal: bool = False  # elimination in place of eigenvectors, which are slow to find for a batch of small matrices
     tolerance: float = 0.0  # a Newton decrement that is good enough, even with no certificate
 
 
@@ -77,11 +78,25 @@ def decompose(hessian: Array, scale: Array | None = None) -> Curvature:
     return Curvature(vectors / scale[:, None] / xp.sqrt(xp.maximum(xp.abs(eigenvalues), _FLAT)), eigenvalues)
 
 
+def eliminate(hessian: Array) -> Curvature:
+    """`decompose` by symmetric elimination. Of the eigenvalues it gives only a lower bound on the first."""
+    xp, order = namespace(hessian), np.arange(len(hessian))
+    scale = xp.sqrt(xp.abs(hessian.diagonal()))
+    scale = xp.where(scale > 1e-150, scale, 1.0)
+    rest, root, pivots = hessian / -scale / scale[:, None], xp.eye(len(hessian)), []
+    for j in order:
+        pivots.append(rest[j, j])
+        ratios = rest[j] * (order > j) / xp.maximum(xp.abs(rest[j, j]), _FLAT) * xp.sign(rest[j, j])
+        rest, root = rest - rest[:, j, None] * ratios, root - root[:, j, None] * ratios
+    root = root / xp.sqrt(xp.maximum(xp.abs(xp.stack(pivots)), _FLAT))
+    return Curvature(root / scale[:, None], xp.minimum(xp.min(xp.stack(pivots)), 1 / xp.sum(root**2))[None])
+
+
 def init(point: Array, evaluation: Evaluation, strategy: Strategy, unit: Array, drift: Array = np.inf) -> State:
     """`drift` bounds the change of curvature that is still to come, if a previous stage has measured it."""
     xp = namespace(point, evaluation.hessian)
     no, zero = xp.asarray(False)[()], xp.asarray(0.0)[()]
-    curvature = decompose(evaluation.hessian)
+    curvature = (eliminate if strategy.frugal else decompose)(evaluation.hessian)
     radius = xp.where(curvature.is_definite, np.inf, strategy.radius * xp.sqrt(unit))[()]
     blank = State(
         *(point, evaluation, curvature, zero, 0 * point, radius, zero + unit),
@@ -103,7 +118,8 @@ def step(state: State, evaluation: Evaluation, strategy: Strategy) -> State:
     length = xp.sqrt(xp.sum((move * state.scale) ** 2))
 
     def accept() -> State:
-        new = _arrive(state, state.trial, evaluation, decompose(evaluation.hessian), strategy)
+        curvature = (eliminate if strategy.frugal else decompose)(evaluation.hessian)
+        new = _arrive(state, state.trial, evaluation, curvature, strategy)
         drift = xp.sqrt(xp.sum(state.curvature.drift(evaluation.hessian) ** 2))
         steady = state.undamped & (drift < STEADY)
         to_come = drift * xp.sqrt(new.decrement / xp.maximum(state.decrement, 1e-300))
@@ -152,7 +168,17 @@ def _propose(state: State, strategy: Strategy) -> State:
         best = steps[xp.argmax(xp.sum(steps**2, axis=1) <= 1.01 * state.radius**2)]
         return vectors @ best / state.scale, slopes @ best - curvatures @ best**2 / 2
 
-    move, predicted = branch(undamped, lambda: (newton, state.decrement / 2), damp)
+    def damp_frugally() -> tuple[Array, Array]:
+        """Levenberg's step, with a damping that is always enough."""
+        damping = xp.sqrt(xp.sum((gradient / state.scale) ** 2)) / state.radius
+        damping = damping * xp.where(state.curvature.is_definite, 0.5, 1.0) + ~state.curvature.is_definite
+        root = eliminate(state.evaluation.hessian - xp.diag(damping * state.scale**2)).root
+        move = root @ (gradient @ root)
+        return move, gradient @ move + xp.clip(move @ state.evaluation.hessian @ move, -gradient @ move, 0) / 2
+
+    move, predicted = branch(
+        undamped, lambda: (newton, state.decrement / 2), damp_frugally if strategy.frugal else damp
+    )
     trial = state.point + move
     exhausted = (state.iterations > 0) & (
         ((state.decrement < 1e-11 * state.unit) & (state.creeping > 1))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlestat.inputs.parameters import Parameters
-from mlestat.numerics.arrays import Array
+from mlestat.numerics.arrays import Array, namespace
 from mlestat.solver.newton import Evaluation
 
 Evaluator = Callable[[Array], Evaluation]
@@ -17,7 +17,7 @@ class Criterion(ABC):
     """A function to maximise, of the flat vector of natural parameters, scaled like a log-likelihood."""
 
     name = "log-likelihood"
-    rows = 1
+    rows: Array = 1
     unit: float | None = None  # a change that matters, where that is known and need not be judged from the values
 
     @abstractmethod
@@ -59,7 +59,7 @@ class Objective:
 
     def gradient(self, point: Array) -> Array:
         gradient = self.criterion.gradient(self.parameters.natural(point))
-        return np.where(self.parameters.held, 0.0, gradient) @ self.parameters.jacobian(point)
+        return namespace(gradient).where(self.parameters.held, 0.0, gradient) @ self.parameters.jacobian(point)
 
     def evaluate(self, point: Array) -> Evaluation:
         value, gradient, hessian, magnitude = self.criterion.evaluate(self.parameters.natural(point))
@@ -91,7 +91,7 @@ class Objective:
 def unit_of(evaluation: Evaluation, rows: int) -> float:
     """One, for a true log-likelihood. A criterion in tiny units, such as a bare sum of squares, gets a tiny one."""
     mean = evaluation.magnitude / rows
-    return float(mean * 1e3) if 0 < mean < 1e-3 else 1.0
+    return namespace(mean).where((mean > 0) & (mean < 1e-3), mean * 1e3, 1.0)[()]
 
 
 def restrict(evaluation: Evaluation, moving: np.ndarray) -> Evaluation:

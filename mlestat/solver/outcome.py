@@ -62,6 +62,21 @@ class Cause(Enum):
         "collinear or all zero, or parameters enter only through a sum or a product. Drop a term, or hold a "
         "parameter with fixed=.",
     )
+    UNREACHED = (
+        Status.NO_MAXIMUM,
+        "The equations have no solution that could be found: no values of {names} reach the sample moments, and "
+        "the nearest are {values}. The data lie outside what the model or its constraints allow, such as counts "
+        "with less spread than the model implies. Check the equations, or try another start.",
+    )
+    UNSETTLED = (
+        Status.NOT_CONVERGED,
+        "The weight matrix could not be settled, because an earlier step failed or the steps do not converge. "
+        "That suggests weak identification or conditions that fail. Try another start, or another weighting.",
+    )
+    UNCERTIFIED = (
+        Status.NOT_CONVERGED,
+        "No maximum was certified. Under jit, vmap or grad the cause is not looked for: fit outside them to see it.",
+    )
     UNKNOWN = (
         Status.NOT_CONVERGED,
         "No maximum could be certified, and no cause was found; the trouble lies in {names}. Try a start nearer "

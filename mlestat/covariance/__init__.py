@@ -1,0 +1,1 @@
+"""The kinds of covariance, each written once for all estimators."""

@@ -1,0 +1,75 @@
+"""Covariances that allow any dependence within clusters of rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from mlestat.covariance.kinds import Covariance, Meat, Robust
+from mlestat.engine.vectors import RowVectors, add_rows
+from mlestat.errors import InputError
+from mlestat.inputs.data import Data
+from mlestat.inputs.labels import encode, intersect, read_labels
+from mlestat.inputs.layout import listing
+from mlestat.numerics.arrays import Array, namespace
+
+
+def cluster(*labels: Any) -> Covariance:
+    """Allow rows that share a label to be dependent. Several sets of labels give the multiway covariance.
+
+    >>> import mlestat as ml
+    >>> data = {"y": [1.0, 2.0, 6.0, 7.0], "school": ["a", "a", "b", "b"]}
+    >>> fit = ml.gmm(lambda mean, row: row["y"] - mean, data, 0.0, cov=ml.cluster("school"))
+    >>> print(f"{fit.se:.2f}")
+    2.50
+
+    The meat is G / (G - 1) times the sum, over the G clusters, of the outer products of their total scores.
+    Intervals and tests use t and F with G - 1 degrees of freedom, for the smallest G.
+
+    Args:
+        labels: Arrays with a label of any type for each row, or names of columns.
+    """
+    if not labels:
+        raise InputError("ml.cluster needs labels: an array with one for each row, or the name of a column.")
+    return Cluster(labels)
+
+
+@dataclass(frozen=True, eq=False)
+class Cluster(Robust):
+    """Once bound, it holds a grouping for each subset of the label sets, with its sign in the sum."""
+
+    labels: Sequence[Any]
+    groupings: Sequence[tuple[Array, int]] = ()
+    signs: Sequence[int] = ()
+    copies: Array | None = None  # in a resample, how many distinct clusters each one stands for
+
+    def bind(self, data: Data) -> "Cluster":
+        labels = [read_labels(data, source, "ml.cluster") for source in self.labels]
+        ways = [(codes, distinct.size) for distinct, codes in (encode(data.select(own)) for own in labels)]
+        if min(count for _, count in ways) < 2:
+            raise InputError("ml.cluster finds all rows in one cluster, from which no variance can be estimated.")
+        subsets = [subset for size in range(len(ways)) for subset in combinations(ways, size + 1)]
+        signs = [(-1) ** (len(subset) + 1) for subset in subsets]
+        return replace(self, labels=labels, groupings=[intersect(subset) for subset in subsets], signs=signs)
+
+    def meat(self, vectors: RowVectors) -> Meat:
+        matrix: Array = 0.0
+        for totals, factor in zip(vectors.totals(*self.groupings), self._factors()):
+            matrix += (totals.T * factor) @ totals if np.ndim(factor) else factor * (totals.T @ totals)
+        counts = [count for _, count in self.groupings[: len(self.labels)]]
+        sizes = listing([f"{count:,}" for count in counts])
+        label = f"clustered ({sizes} clusters, factor G/(G-1), t with {min(counts) - 1:,} df)"
+        return Meat(matrix, label, min(counts) - 1)
+
+    def smooth(self, values: Array, data: Data) -> Array:
+        shared = sum(
+            (add_rows(np.zeros(count), codes, values * data.factors) * factor)[codes]
+            for (codes, count), factor in zip(self.groupings, self._factors())
+        )
+        return shared * data.factors
+
+    def _factors(self) -> list[Array]:
+        copies = 1 if self.copies is None else namespace(self.copies).where(self.copies > 0, self.copies, 1)
+        return [sign * count / (count - 1) / copies for sign, (_, count) in zip(self.signs, self.groupings)]

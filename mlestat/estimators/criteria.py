@@ -1,0 +1,82 @@
+"""Criteria that are sums: over rows, and of a likelihood and its penalty."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlestat.engine import kernels
+from mlestat.engine.barrier import with_barrier
+from mlestat.engine.rows import RowFunction
+from mlestat.numerics.arrays import Array
+from mlestat.solver.newton import Evaluation
+from mlestat.solver.objective import Criterion
+
+
+@dataclass
+class RowSum(Criterion):
+    function: RowFunction
+
+    def __post_init__(self) -> None:
+        self.rows = self.function.data.nobs
+
+    def evaluate(self, natural: Array) -> Evaluation:
+        (value, magnitude), gradient, hessian = self.function.derivatives(kernels.hessian, natural)
+        return Evaluation(value, gradient, hessian, magnitude)
+
+    def along(self, natural: Array, directions: Array) -> Evaluation:
+        (value, magnitude), gradient, hessian = self.function.derivatives(kernels.hessian_along, natural, directions)
+        return Evaluation(value, gradient, hessian, magnitude)
+
+    def value(self, natural: Array) -> Array:
+        if self.function.is_small:
+            return self.function.sum(kernels.hessian, natural)[0][0]
+        return self.function.sum(kernels.total, natural)
+
+    def gradient(self, natural: Array) -> Array:
+        if self.function.data.is_traced:
+            return self.function.sum(kernels.gradient, natural)
+        if not self.function.is_small and np.isfinite(gradient := self.function.sum(kernels.gradient, natural)).all():
+            return gradient
+        return self.evaluate(natural).gradient
+
+    def subsample(self) -> "RowSum | None":
+        function = self.function.subsample()
+        return None if function is None else RowSum(function)
+
+    def with_barrier(self, weight: float) -> "RowSum":
+        return RowSum(self.function.variant(with_barrier, np.asarray(weight)))
+
+
+@dataclass
+class Total(Criterion):
+    likelihood: Criterion
+    bonus: Criterion  # minus the penalty
+    share: float = 1.0  # of the bonus, for a share of the rows
+
+    name = "penalised log-likelihood"
+
+    def __post_init__(self) -> None:
+        self.rows = self.likelihood.rows
+
+    def evaluate(self, natural: Array) -> Evaluation:
+        return self._add(self.likelihood.evaluate(natural), self.bonus.evaluate(natural))
+
+    def along(self, natural: Array, directions: Array) -> Evaluation:
+        return self._add(self.likelihood.along(natural, directions), self.bonus.along(natural, directions))
+
+    def value(self, natural: Array) -> Array:
+        return self.likelihood.value(natural) + self.share * self.bonus.value(natural)
+
+    def gradient(self, natural: Array) -> Array:
+        return self.likelihood.gradient(natural) + self.share * self.bonus.gradient(natural)
+
+    def subsample(self) -> "Total | None":
+        part = self.likelihood.subsample() if self.bonus.rows == 1 else None
+        return None if part is None else Total(part, self.bonus, self.share * part.rows / self.rows)
+
+    def with_barrier(self, weight: float) -> "Total | None":
+        walled = self.likelihood.with_barrier(weight)
+        return None if walled is None else Total(walled, self.bonus, self.share)
+
+    def _add(self, likelihood: Evaluation, bonus: Evaluation) -> Evaluation:
+        return Evaluation(*(own + self.share * added for own, added in zip(likelihood, bonus)))

@@ -1,0 +1,161 @@
+"""Simulation studies of an estimator."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlestat.engine.binding import bind
+from mlestat.engine.blocks import current_device
+from mlestat.engine.program import COMPILER_OPTIONS
+from mlestat.engine.simulation import make_key, require_count
+from mlestat.engine.tracing import flatten_result
+from mlestat.errors import EstimationError, InputError
+from mlestat.estimators.criteria import RowSum
+from mlestat.fitting.progress import progress
+from mlestat.inference.wald import critical_value
+from mlestat.inputs.layout import Layout
+from mlestat.numerics.arrays import Array
+from mlestat.numerics.threads import parallel_map
+from mlestat.results.estimate import Estimate
+from mlestat.results.fit import Fit
+from mlestat.results.study import Study
+
+_CPU_ROWS, _CARD_ROWS = 1 << 15, 1 << 24  # in a slab
+
+
+def study(
+    simulate: Callable[[Array, Any, int], Any],
+    estimator: Callable[[Any], Any],
+    truth: Any,
+    *,
+    n: int | Sequence[int],
+    reps: int = 1000,
+    seed: int = 0,
+    level: float = 0.95,
+    target: Any = None,
+    loglik: Callable[[Any, Any], Any] | None = None,
+    batch_size: int | None = None,
+) -> Study:
+    """Repeat `estimator(simulate(key, truth, n))`, and report how the estimates are distributed.
+
+    >>> import jax, mlestat as ml
+    >>> simulate = lambda key, mean, n: mean + jax.random.normal(key, (n,))
+    >>> estimator = lambda y: ml.mle(lambda mean, y: -((y - mean) ** 2) / 2, y, 0.0)
+    >>> result = ml.study(simulate, estimator, 3.0, n=25, reps=2000)
+    >>> print(f"{result.rmse:.2f} {result.coverage:.1f} {result.failures:.1f}")
+    0.20 0.9 0.0
+
+    Args:
+        simulate: Draws a data set of `n` rows, with `jax.random`.
+        estimator: From data to a fit, a `delta` quantity or a plain pytree. It is batched with `jax.vmap`.
+        truth: What `simulate` receives.
+        n: A sample size, or a list of them.
+        level: Of the Wald intervals whose coverage is counted.
+        target: What the estimator estimates, if that is not `truth`: a function of it, or a projection.
+        loglik: The model behind the Cramér-Rao bound. By default that of the estimator, if it has one.
+        batch_size: How many samples are solved at once. It does not change the result.
+    """
+    sizes = [require_count("n", size) for size in (n if np.ndim(n) else [n])]  # type: ignore[union-attr, arg-type]
+    critical_value(level)
+    aim, layout = flatten_result(truth if target is None else target, "truth", "theta")
+    if loglik is not None and target is not None:
+        raise InputError("The Cramér-Rao bound is for the truth, so loglik= cannot be used with target=.")
+    trial = _Trial(simulate, estimator, truth, level, np.ravel(aim), layout, loglik, target is None)
+    key, reps = make_key(seed), require_count("reps", reps, 2)
+    with progress(reps * len(sizes), "samples") as bar:
+        runs = [trial.repeat(jax.random.fold_in(key, size), size, reps, batch_size, bar.update) for size in sizes]
+    return Study(layout, trial.aim, np.array(sizes), bool(np.ndim(n)), level, *map(np.stack, zip(*runs)))
+
+
+class _Trial:
+    def __init__(
+        self,
+        simulate: Any,
+        estimator: Any,
+        truth: Any,
+        level: float,
+        aim: np.ndarray,
+        layout: Layout,
+        loglik: Any,
+        aims_at_truth: bool,
+    ) -> None:
+        self.simulate, self.estimator, self.truth, self.level = simulate, estimator, truth, level
+        self.aim, self.layout, self.loglik, self.aims_at_truth = aim, layout, loglik, aims_at_truth
+
+    def repeat(
+        self, key: Array, size: int, reps: int, batch_size: int | None, tick: Callable[[int], Any]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The estimates, their limits, and the Cramér-Rao bound."""
+        room = _CPU_ROWS if current_device().platform == "cpu" else _CARD_ROWS
+        width = min(require_count("batch_size", batch_size or max(room // size, 1)), reps)
+        draw = lambda member: self.simulate(jax.random.fold_in(key, member), self.truth, size)
+        together = jax.jit(jax.vmap(lambda member: self._traced(draw(member))), compiler_options=COMPILER_OPTIONS)
+        slabs = [np.arange(start, start + width) for start in range(0, reps, width)]
+        found = []
+        compiled = together.lower(slabs[0]).compile()
+        for members, result in zip(slabs, parallel_map(lambda members: jax.device_get(compiled(members)), slabs)):
+            found.append(result)
+            tick(int(np.isfinite(result[0][members < reps]).all(axis=1).sum()))
+        estimates, limits, informations, directions = (np.concatenate(part)[:reps] for part in zip(*found))
+        # Only the host can tell a maximum on a boundary, which is an estimate, from a failure.
+        alone = jax.jit(draw)
+        for member in np.flatnonzero(~np.isfinite(estimates).all(axis=1)):
+            estimates[member], limits[member] = self._alone(jax.device_get(alone(member)))
+            tick(1)
+        with np.errstate(all="ignore"):
+            information, free = informations.mean(axis=0), directions[0]
+            invertible = np.isfinite(information).all() and np.linalg.det(free.T @ information @ free) != 0
+            bound = (free @ np.linalg.solve(free.T @ information @ free, free.T)).diagonal() if invertible else np.nan
+        return estimates, limits, bound + np.zeros(self.aim.size)
+
+    def _alone(self, data: Any) -> tuple[Array, Array]:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                result = self.estimator(data)
+        except (EstimationError, InputError):
+            return np.nan, np.nan
+        return self._read(result) if not isinstance(result, Fit) or result.ok else (np.nan, np.nan)
+
+    def _traced(self, data: Any) -> tuple[Array, ...]:
+        result, size = self.estimator(data), self.aim.size
+        information, directions = jnp.full((size, size), np.nan), np.eye(size)
+        problem = result._solution("A study").problem if isinstance(result, Fit) and self.aims_at_truth else None
+        if problem is not None:
+            order = self._order(result._description.layout)
+            directions = problem.parameters.free_directions()[order]
+        if self.loglik is not None:
+            information = -RowSum(bind(self.loglik, "loglik", self.layout, data)).evaluate(self.aim).hessian
+        elif problem is not None and problem.refuse_criteria() is None:
+            information = -RowSum(problem.function).evaluate(self.aim[np.argsort(order)]).hessian[order][:, order]
+        return *self._read(result), information, directions
+
+    def _read(self, result: Any) -> tuple[Array, Array]:
+        if isinstance(result, Estimate):
+            order = self._order(result._description.layout)
+            return result._vector[order], result._wald_limits(self.level)[order]
+        vector, layout = flatten_result(result, "estimator", "theta")
+        return vector.ravel()[self._order(layout)], np.full((self.aim.size, 2), np.nan)
+
+    def _order(self, layout: Layout) -> np.ndarray:
+        """Where each element of the target lies in a result."""
+        names = partial(_unlabelled, single=len(layout.leaves) == len(self.layout.leaves) == 1)
+        own, wanted = names(layout), names(self.layout)
+        if sorted(own) != sorted(wanted):
+            raise InputError(
+                f"The estimator gives {list(layout.names)}, but the truth has {list(self.layout.names)}. "
+                "If it estimates something else, give that as target=."
+            )
+        return np.array([own.index(name) for name in wanted])
+
+
+def _unlabelled(layout: Layout, single: bool) -> list[tuple[str, int]]:
+    return [
+        ("" if single else leaf.name, i)
+        for leaf, span in zip(layout.leaves, layout.spans)
+        for i in range(span.stop - span.start)
+    ]

@@ -1,0 +1,184 @@
+"""What an estimator gives to the solver and to inference."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from mlestat.covariance.kinds import Covariance, Meat, OuterProduct, Sandwich, Variance
+from mlestat.engine.rows import RowFunction
+from mlestat.engine.vectors import RowVectors
+from mlestat.errors import InputError
+from mlestat.inputs.data import Data
+from mlestat.inputs.parameters import Parameters
+from mlestat.numerics.arrays import Array, namespace
+from mlestat.solver.newton import Strategy
+from mlestat.solver.objective import Criterion, Objective
+from mlestat.solver.outcome import Cause, Outcome
+
+
+@dataclass(frozen=True, eq=False)
+class Problem(ABC):
+    """Every method runs in NumPy on the host, and in JAX where the data are traced.
+
+    A `basis` has a row for each element and whitens the curvature: `basis @ basis.T` is its inverse.
+    """
+
+    function: RowFunction
+    parameters: Parameters
+
+    title: ClassVar[str]
+    has_likelihood: ClassVar[bool] = True
+    criterion_name: ClassVar[str] = "log-likelihood"
+    ratio_name: ClassVar[str] = "Likelihood-ratio"
+
+    @property
+    @abstractmethod
+    def criterion(self) -> Criterion: ...
+
+    @property
+    def data(self) -> Data:
+        return self.function.data
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.criterion, self.parameters)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for two problems only if they give the same estimates from the same rows and start."""
+        return type(self), self.function.key, self.parameters.key
+
+    @property
+    def dependence(self) -> Covariance:
+        """The covariance on which the estimate itself depends, if there is one."""
+        return Sandwich()
+
+    def on(self, data: Data, covariance: Covariance) -> Self:
+        """The same estimator for other rows, whose dependence the covariance describes."""
+        return replace(self, function=self.function.on(data))
+
+    def start(self) -> Array:
+        return self.parameters.start
+
+    def prepare(self, start: Array, strategy: Strategy | None) -> tuple[Any, Array] | None:
+        """The arrays that `settled` needs to fix the criterion, and where to start on it. None if the start fails."""
+        return (), start
+
+    def settled(self, prepared: Any) -> Self:
+        return self
+
+    def following(self, point: Array) -> Self:
+        """The settled problem, with all that `prepare` found made a differentiable function of point and data."""
+        return self
+
+    def accepts(self, value: Array) -> Array:
+        """Whether a certified maximum with this value is an estimate."""
+        return True
+
+    def judge(self, outcome: Outcome) -> Outcome:
+        """The outcome for the estimator, given that for its criterion."""
+        return outcome
+
+    def recentred(self, natural: Array) -> Self:
+        """The problem that holds exactly at this estimate, for resampling."""
+        return self
+
+    def information(self, natural: Array, directions: Array) -> Array:
+        """The curvature along the columns of `directions`."""
+        return -self.criterion.along(natural, directions).hessian
+
+    def updated_criterion(self, covariance: Covariance) -> tuple[Criterion, int]:
+        """The continuously updated criterion, with the number of moments."""
+        raise InputError("The S test and its confidence set are for moment conditions. Use a profile instead.")
+
+    def j_test(self, value: Array, covariance: Covariance) -> Any:
+        raise InputError("A likelihood has no over-identifying restrictions. See information_matrix_test.")
+
+    @abstractmethod
+    def check(self, covariance: Covariance) -> None:
+        """Refuse a covariance that does not apply."""
+
+    @abstractmethod
+    def linearise(self, natural: Array, basis: Array) -> tuple[Array, RowVectors]:
+        """A matrix and row vectors, whose product is each row's influence on the estimate."""
+
+    @abstractmethod
+    def variance(self, natural: Array, basis: Array, covariance: Covariance) -> Variance: ...
+
+    @abstractmethod
+    def scores(self, natural: Array) -> Array:
+        """One row per observation and one column per element."""
+
+    @abstractmethod
+    def explain_invalid_start(self, natural: np.ndarray) -> str: ...
+
+    @abstractmethod
+    def refuse_ratio(self, covariance: Covariance) -> str | None:
+        """Why twice a drop of the criterion is not chi-square, if it is not."""
+
+    def loglik(self, natural: Array, value: Array) -> Array | None:
+        return None
+
+    def refuse_criteria(self) -> str | None:
+        """Why there is no AIC or BIC, if there is none."""
+        return f"A fit by {self.title.lower()} has no likelihood, and so no AIC or BIC."
+
+    def facts(self, value: float, covariance: Covariance) -> dict[str, str]:
+        """What else the table should say about the fit."""
+        return {}
+
+    def release(self) -> None:
+        self.function.release()
+
+    @contextmanager
+    def revisited(self) -> Iterator[Self]:
+        """Surrounds later passes over the data."""
+        self.data.require_unchanged()
+        try:
+            with np.errstate(all="ignore"):
+                yield self
+        finally:
+            self.release()
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """All that later inference needs. Under a transformation the outcome holds traced arrays."""
+
+    problem: Problem
+    outcome: Outcome
+    covariance: Covariance
+    others: tuple[Outcome, ...] = ()
+
+    @property
+    def natural(self) -> Array:
+        """The estimate, or a point just inside any edge on which that lies."""
+        return self.problem.parameters.natural(self.outcome.point)
+
+    @property
+    def basis(self) -> Array:
+        return self.problem.parameters.jacobian(self.outcome.point) @ self.outcome.root
+
+    def loglik(self) -> Array | None:
+        return self.problem.loglik(self.natural, self.outcome.value)
+
+    def reported_variance(self) -> Variance:
+        """With NaN in the basis for each element that has no valid standard error."""
+        outcome, held, basis = self.outcome, self.problem.parameters.held, self.basis
+        if outcome.cause is Cause.KINK and not isinstance(self.covariance, OuterProduct):
+            basis = basis[:, :0]
+        if not basis.size:
+            return Variance(np.where(held, 0, np.nan)[:, None], Meat(np.ones((1, 1)), "none"))
+        try:
+            with np.errstate(all="ignore"):
+                basis, meat = self.problem.variance(self.natural, basis, self.covariance)
+        except InputError:
+            if outcome.cause.status.ok:
+                raise
+            basis, meat = basis * np.nan, Meat(np.eye(basis.shape[1]), "none")
+        unknown = outcome.culprits & (outcome.cause is not Cause.KINK)
+        return Variance(namespace(basis).where((unknown & ~held)[:, None], np.nan, basis), meat)

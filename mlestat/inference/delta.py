@@ -1,0 +1,74 @@
+"""The delta method: the estimate of a function of the parameters, with its first-order covariance."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mlestat.engine import kernels
+from mlestat.engine.rows import RowFunction
+from mlestat.engine.sums import VectorSum
+from mlestat.errors import InputError
+from mlestat.inputs.data import Data
+from mlestat.inputs.layout import Layout, Leaf
+from mlestat.numerics.arrays import Array, is_traced, namespace
+
+
+class Transformed(NamedTuple):
+    vector: Array
+    basis: Array
+    constant: np.ndarray
+    stationary: np.ndarray  # the gradient is zero at the estimate alone, where the first-order method fails
+
+
+def project(jacobian: Array, basis: Array) -> Array:
+    """`jacobian @ basis`, in which an element with no standard error spoils only what depends on it."""
+    xp = namespace(jacobian, basis)
+    unknown, moves = xp.isnan(basis).any(axis=-1, keepdims=True), (basis != 0).any(axis=-1)
+    product = xp.where(moves[..., None, :], jacobian, 0.0) @ xp.where(unknown, 0.0, basis)
+    return xp.where((jacobian != 0) @ unknown, np.nan, product)
+
+
+def transform(quantity: VectorSum, vector: Array, basis: Array, layout: Layout) -> Transformed:
+    """The mean over its rows of a quantity, for one estimate or a batch of them."""
+    count, none = quantity.function.data.nobs, np.zeros(quantity.size, bool)
+    if vector.ndim > 1:
+        values, jacobians = over_batch(quantity, VectorSum.first, vector)
+        return Transformed(values, project(jacobians, basis), none, none)
+    values, jacobian = quantity.first(vector)
+    slopes = project(jacobian, basis)
+    if is_traced(slopes):
+        return Transformed(values / count, slopes / count, none, none)
+    if np.isnan(values).any() and np.isfinite(vector).all() and count > 1:
+        raise InputError(quantity.function.explain_not_finite(vector, "The function", layout, "the estimate"))
+    direction = np.random.default_rng(0).uniform(0.005, 0.01, basis.shape[1])
+    beside = project(quantity.first(vector + np.nan_to_num(basis) @ direction)[1], basis)
+    own, other = np.linalg.norm(slopes, axis=1), np.linalg.norm(beside, axis=1)
+    stationary = (other > 1e4 * own) & (other > 1e-13 * np.abs(values))
+    return Transformed(
+        values / count, np.where(stationary[:, None], np.nan, slopes / count), own + other == 0, stationary
+    )
+
+
+def over_batch(quantity: VectorSum, method: Callable[[VectorSum, Array], Any], vectors: Array) -> Any:
+    """A method of a function of the parameters alone, for each row of `vectors`."""
+    compiled = quantity.function.program.compiled
+    if method not in compiled:
+        traced = quantity.function.traced._replace(constants=[])
+        single = lambda constants: VectorSum(RowFunction(traced._replace(constants=constants), Data.single_row(True)))
+        compiled[method] = jax.jit(jax.vmap(lambda constants, at: method(single(constants), at), (None, 0)))
+    flat = compiled[method](quantity.function.traced.constants, vectors.reshape(-1, vectors.shape[-1]))
+    results = jax.tree.map(lambda part: part.reshape(*vectors.shape[:-1], *part.shape[1:]), flat)
+    return results if is_traced(*jax.tree.leaves(results)) else jax.device_get(results)
+
+
+def per_row(function: RowFunction, vector: Array, basis: Array) -> tuple[Transformed, Layout]:
+    """A quantity in each row. Each leaf of its result gains a first axis of rows."""
+    result, rows, xp = function.traced.result, function.data.rows, namespace(vector)
+    values = function.collect(kernels.values, vector).reshape(rows, -1)
+    jacobians = function.collect(kernels.scores, vector, np.eye(vector.size)).reshape(rows, -1, vector.size)
+    by_leaf = lambda array: xp.concatenate([array[:, span].reshape(-1, *array.shape[2:]) for span in result.spans])
+    layout = Layout(result.outline, tuple(Leaf(leaf.name, (rows, *leaf.shape)) for leaf in result.leaves))
+    none = np.zeros(values.size, bool)
+    return Transformed(by_leaf(values), project(by_leaf(jacobians), basis), none, none), layout

@@ -1,0 +1,205 @@
+"""Profile-likelihood limits: where the best criterion with a quantity held has dropped by half a chi-square point."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mlestat.engine.sums import VectorSum
+from mlestat.errors import EstimationError, InputError
+from mlestat.fitting.problem import Solution
+from mlestat.inference.restraint import Combinations, Element, Quantities, Restrained, require_no_higher
+from mlestat.inputs.transforms import Interval
+from mlestat.numerics.matrices import inverse_root
+from mlestat.solver import newton, search
+from mlestat.solver.ascent import climb
+from mlestat.solver.newton import Strategy
+from mlestat.solver.objective import Objective
+from mlestat.solver.outcome import Cause
+
+_STIFF = 1e4  # over the squared width of a step
+
+
+class Station(NamedTuple):
+    point: np.ndarray
+    quantity: float
+    depth: float  # the root of twice the drop
+    slope: float  # of the drop, by the quantity
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Of one quantity. `scale` maps it back from the line on which it is followed."""
+
+    solution: Solution
+    quantity: Quantities
+    scale: Interval
+    name: str
+    open_side: float = 0.0  # where the estimate has already run to the end of its range
+
+    def limits(self, critical: float) -> np.ndarray:
+        ends = [self._limit(side, critical) for side in (-1.0, 1.0)]
+        inside = [self.scale.expand(np.array([end]))[0][0] for end in ends]
+        return np.where(np.isinf(ends), [self.scale.lower[0], self.scale.upper[0]], inside)
+
+    def drops(self, values: Sequence[float]) -> np.ndarray:
+        """How far the criterion falls with the quantity held at each value; NaN where that cannot be done."""
+        anchors, origin = self.scale.unconstrain(np.asarray(values, float)), self._origin()
+        drops, width = np.full(anchors.size, np.nan), np.ptp(anchors) / 100 or self._width()
+        for side in (-1, 1):
+            near = origin
+            for i in sorted(np.flatnonzero(side * (anchors - origin.quantity) >= 0), key=lambda i: side * anchors[i]):
+                if (station := self._station(anchors[i], width, near)) is not None:
+                    near, drops[i] = station, station.depth**2 / 2 + station.slope * (anchors[i] - station.quantity)
+        return drops
+
+    def _limit(self, side: float, critical: float) -> float:
+        if side == self.open_side:
+            return side * np.inf
+        direct = self._aim(side, critical) if self.solution.outcome.cause is Cause.REGULAR else None
+        return self._walk(side, critical) if direct is None else direct
+
+    def _aim(self, side: float, critical: float) -> float | None:
+        """Jump to where the local quadratic model has its limit (Venzon and Moolgavkar), for as long as that works."""
+        outcome, objective = self.solution.outcome, self.solution.problem.objective
+        parameters, point, root = objective.parameters, outcome.point, outcome.root
+        excess, gradient, before = critical**2, np.zeros(point.size), np.inf
+        value, (row,) = self.quantity.first(parameters.natural(point))
+        direction = row @ parameters.jacobian(point)
+        for _ in range(10):
+            slope, pull = gradient @ root, direction @ root
+            force = side * np.sqrt((excess + slope @ slope) / (pull @ pull))
+            step = slope + force * pull
+            if not step @ step < before:
+                return None
+            if step @ step < 1e-6 * critical**2:
+                return float(value[0] + pull @ step)
+            point, before = point + root @ step, step @ step
+            natural, found = parameters.natural(point), objective.evaluate(point)
+            require_no_higher(
+                found.value if found.is_finite else -np.inf, natural, outcome.value, parameters.layout.names
+            )
+            value, (row,) = self.quantity.first(natural)
+            direction, bending = parameters.pull_back(point, row, self.quantity.second(natural, np.ones(1)))
+            excess, gradient = critical**2 + 2 * (found.value - outcome.value), found.gradient
+            root = root @ inverse_root(-root.T @ (found.hessian + force * bending) @ root)
+        return None
+
+    def _walk(self, side: float, critical: float) -> float:
+        """Step outwards until the limit is passed, or the profile has levelled off."""
+        near, step = self._origin(), self._width()
+        least, regular = step * 1e-9, self.solution.outcome.cause is Cause.REGULAR
+        for _ in range(100):
+            far = self._station(near.quantity + side * step, step, near)
+            if far is None:
+                step /= 4
+                if step < least:
+                    break
+            elif far.depth > critical:
+                return self._close_in(near, far, critical)
+            elif side * (far.quantity - near.quantity) < 1e-4 * step:
+                return far.quantity
+            elif abs(far.depth**2 - near.depth**2) < 1e-4 * far.depth**2 and (regular or far.depth > 0.01):
+                return side * np.inf
+            else:
+                near, step = far, 2 * step
+        if step > 1e20 * least or (self.scale.logarithmic[0] and side * near.quantity > 30):
+            return side * np.inf
+        raise self._lost(near)
+
+    def _close_in(self, near: Station, far: Station, critical: float) -> float:
+        last, width = far, abs(far.quantity - near.quantity)
+        for _ in range(100):
+            goal = last.quantity + (critical - last.depth) * last.depth / (last.slope or np.nan)
+            if abs(last.depth - critical) < 1e-5 and abs(goal - last.quantity) < 1e-3 * width:
+                return goal
+            if abs(far.quantity - near.quantity) < 1e-9 * width:
+                return near.quantity
+            if not 0 < (goal - near.quantity) / (far.quantity - near.quantity) < 1:
+                goal = (near.quantity + far.quantity) / 2
+            station = self._station(goal, max(abs(far.quantity - near.quantity), width / 1e3), near, last.slope)
+            if station is None:
+                break
+            near, far = (near, station) if station.depth > critical else (station, far)
+            last = station
+        raise self._lost(near)
+
+    def _station(self, goal: float, width: float, near: Station, slope: float = 0.0) -> Station | None:
+        solution, stiffness = self.solution, _STIFF / width**2
+        parameters, anchor = (
+            solution.problem.parameters,
+            np.array([goal + np.clip(slope / stiffness, -width / 1e3, width / 1e3)]),
+        )
+        criterion = Restrained(solution.problem.criterion, self.quantity, anchor, stiffness)
+        objective = Objective(criterion, parameters)
+        ascent = climb(objective.evaluate, near.point, Strategy(patience=60), 1.0)
+        if ascent is not None and ascent.state.certified and not ascent.state.creeping:
+            point, value = newton.finish(ascent.state), ascent.state.evaluation.value + ascent.state.decrement / 2
+        else:
+            outcomes = [o for o in search.from_starts(objective, [near.point]) if o.cause is not Cause.UNKNOWN]
+            if not outcomes:
+                return None
+            point, value = outcomes[0].point, outcomes[0].value
+        natural = parameters.natural(point)
+        quantity = self.quantity.first(natural)[0]
+        value += criterion.energy(quantity)
+        require_no_higher(value, natural, solution.outcome.value, parameters.layout.names)
+        depth = np.sqrt(2 * max(solution.outcome.value - value, 0))
+        return Station(point, float(quantity[0]), float(depth), float(stiffness * (anchor - quantity)[0]))
+
+    def _origin(self) -> Station:
+        point, logarithmic = self.solution.outcome.point, self.solution.problem.parameters.logarithmic
+        value = self.quantity.first(self.solution.natural)[0][0]
+        if not np.isfinite(value):  # so near an edge that rounding has reached it
+            point = np.where(logarithmic, np.clip(point, -20, 20), point)
+            value = self.quantity.first(self.solution.problem.parameters.natural(point))[0][0]
+        return Station(point, float(value), 0.0, 0.0)
+
+    def _width(self) -> float:
+        """About a standard error, where there is one."""
+        value, (row,) = self.quantity.first(self.solution.natural)
+        error = float(np.linalg.norm(row @ self.solution.basis))
+        if 0 < error < np.inf and not self.open_side:
+            return min(error, 3.0) if self.scale.logarithmic[0] else error
+        return 1.0 if self.scale.logarithmic[0] else float(abs(value[0])) / 20 or 1e-3
+
+    def _lost(self, near: Station) -> EstimationError:
+        reached = self.scale.expand(np.array([near.quantity]))[0][0]
+        return EstimationError(
+            f"The profile of {self.name} could not be followed beyond {reached:.6g}, where the other parameters "
+            "cannot be refitted. Constrain them to where the model is valid, or use a bootstrap."
+        )
+
+
+def require_ratio(solution: Solution, request: str) -> None:
+    """Refuses a request that rests on the likelihood ratio being chi-square, where it is not."""
+    if solution.problem.data.is_traced:
+        raise InputError(f"{request} needs further fits, so it cannot run under jit, vmap or grad.")
+    if (reason := solution.problem.refuse_ratio(solution.covariance)) is not None:
+        raise InputError(
+            f'{request} would be wrong here, because {reason}. Use method="wald", a test with method="score", '
+            "or a bootstrap."
+        )
+    cause = solution.outcome.cause
+    if not (cause.status.ok or cause is Cause.RUNAWAY):
+        raise InputError(f"{request} needs a maximum, and the status of this fit is {cause.status}.")
+
+
+def profiles(solution: Solution, quantity: VectorSum | None) -> Iterator[Profile | None]:
+    """One for each element of the parameters or of a quantity; None for one that cannot vary."""
+    require_ratio(solution, "A profile")
+    parameters, outcome = solution.problem.parameters, solution.outcome
+    if quantity is None:
+        ends = outcome.estimate if outcome.heading is None else outcome.heading
+        sides = outcome.culprits * (1.0 * (ends == parameters.upper) - (ends == parameters.lower))
+        for j, name in enumerate(parameters.layout.names):
+            scale = Interval(parameters.lower[[j]], parameters.upper[[j]])
+            yield None if parameters.held[j] else Profile(solution, Element(j, scale), scale, name, sides[j])
+        return
+    beside = parameters.natural(outcome.point + 0.01 * outcome.root.sum(axis=1))
+    varies = (quantity.first(beside)[1] @ parameters.free_directions()).any(axis=1)
+    line = Interval(np.array([-np.inf]), np.array([np.inf]))
+    for j, name in enumerate(quantity.layout.names):
+        mean = Combinations(quantity, np.eye(1, quantity.size, j) / quantity.function.data.nobs)
+        yield Profile(solution, mean, line, name) if varies[j] else None

@@ -1,0 +1,139 @@
+"""The data sets of a bootstrap. Each replicate has its own seed, so batching cannot change it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlestat.covariance.cluster import Cluster
+from mlestat.covariance.hac import Hac
+from mlestat.covariance.kinds import Covariance, Observed
+from mlestat.covariance.units import BlockUnits, Units
+from mlestat.engine.blocks import current_device
+from mlestat.engine.simulation import Simulator, make_key, require_count, resimulator
+from mlestat.errors import InputError
+from mlestat.fitting.batch import Members, Slab, member_problem
+from mlestat.fitting.jackknife import independent_units
+from mlestat.fitting.problem import Problem, Solution
+from mlestat.numerics.arrays import Array
+
+METHODS = ("rows", "clusters", "blocks", "parametric")
+
+
+@dataclass
+class Resamples(Members):
+    problem: Problem
+    covariance: Covariance
+    units: Units
+    reps: int
+    seed: int
+
+    is_resample = True
+
+    def __post_init__(self) -> None:
+        self.sizes = np.full(self.reps, self.problem.data.rows)
+
+    @property
+    def label(self) -> str:
+        return f"resampling {self.units.label}"
+
+    @cached_property
+    def arrays(self) -> dict[str, Any]:
+        data, columns = self.problem.data, self.problem.function.kept_columns()
+        weights = {} if data.weights is None else {"weights": data.select(data.weights)}
+        return {str(position): values for position, values in columns.items()} | weights
+
+    @cached_property
+    def shared(self) -> dict[str, Any]:
+        return jax.device_put(self.arrays | {"units": self.units}, current_device())
+
+    def counts(self, member: int) -> np.ndarray:
+        return self.units.draw(np.random.default_rng([self.seed, member]))
+
+    def slab(self, members: np.ndarray) -> Slab:
+        return Slab({"counts": np.stack([self.counts(member) for member in members])}, self.shared)
+
+    def single(self, member: int) -> tuple[Problem, Covariance]:
+        """Rows that were not drawn are left out, since they may be impossible at the replicate's estimate."""
+        arrays = self.arrays | {"units": self.units, "counts": self.counts(member)}
+        problem, covariance = member_problem(self.problem, self.covariance, arrays)
+        kept = np.flatnonzero(problem.data.frequencies)
+        if isinstance(covariance, Cluster):
+            covariance = replace(covariance, groupings=[(codes[kept], n) for codes, n in covariance.groupings])
+        return problem.on(replace(problem.data, kept=kept), covariance), covariance
+
+
+@dataclass
+class Simulations(Resamples):
+    """Data drawn from the fitted model. The units serve only to measure skewness."""
+
+    simulate: Simulator
+    params: Any
+
+    is_resample = False
+    label = "simulating from the fit"
+
+    @cached_property
+    def shared(self) -> dict[str, Any]:
+        return jax.device_put(self.arrays, current_device())
+
+    @cached_property
+    def _draw(self) -> Any:
+        draw, key = resimulator(self.problem.function, self.simulate, self.params), make_key(self.seed)
+        return jax.jit(jax.vmap(lambda member: {str(i): v for i, v in draw(jax.random.fold_in(key, member)).items()}))
+
+    def slab(self, members: np.ndarray) -> Slab:
+        return Slab(self._draw(members), self.shared)
+
+    def single(self, member: int) -> tuple[Problem, Covariance]:
+        drawn: dict[str, Array] = {key: np.asarray(values[0]) for key, values in self._draw(np.array([member])).items()}
+        return member_problem(self.problem, self.covariance, self.arrays | drawn)
+
+
+def choose_resamples(
+    solution: Solution, reps: int, seed: int, method: str | None, block_length: int | None, simulate: Simulator | None
+) -> Resamples:
+    """By default the scheme follows the covariance of the fit."""
+    problem, covariance, data = solution.problem, solution.covariance, solution.problem.data
+    data.require_in_memory("A bootstrap")
+    reps, seed = require_count("reps", reps, 2), require_count("seed", seed, 0)
+    if data.is_traced:
+        raise InputError("A bootstrap cannot run under jit, vmap or grad.")
+    if method is None:
+        method = {Cluster: "clusters", Hac: "blocks"}.get(type(covariance), "rows")
+        method = "parametric" if simulate is not None else "blocks" if block_length is not None else method
+    if method not in METHODS:
+        raise InputError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}.")
+    if (simulate is not None and method != "parametric") or (block_length is not None and method != "blocks"):
+        raise InputError(f"method={method!r} takes no {'simulate' if simulate else 'block_length'}=.")
+    if not solution.outcome.cause.status.ok or (solution.outcome.cause.status == "boundary" and method != "parametric"):
+        raise InputError(
+            f"The status is {solution.outcome.cause.status}, where resampling is inconsistent. On a boundary, use a "
+            "profile interval, or simulate from the fit with simulate=."
+        )
+    if method == "clusters" and not isinstance(covariance, Cluster):
+        raise InputError("To resample clusters, name them first: fit.with_cov(ml.cluster(labels)).bootstrap(...).")
+    units = independent_units(data, covariance if method == "clusters" else Observed())
+    if method in ("blocks", "parametric") and data.frequencies is not None:
+        raise InputError(f"method={method!r} needs one row for each observation, so it cannot follow frequencies=.")
+    if method == "blocks":
+        units = BlockUnits(data.rows, _block_length(solution, block_length))
+    if method != "parametric":
+        return Resamples(problem.recentred(solution.natural), covariance, units, reps, seed)
+    if (simulate := simulate or getattr(problem, "simulator", None)) is None:
+        raise InputError("A parametric bootstrap needs simulate=, a function of (key, params, row).")
+    params = problem.parameters.layout.unflatten(solution.outcome.estimate)
+    return Simulations(problem, units.covariance(units.original, covariance), units, reps, seed, simulate, params)
+
+
+def _block_length(solution: Solution, given: int | None) -> int:
+    """Blocks of b rows match Bartlett's kernel at a bandwidth of b."""
+    rows, covariance = solution.problem.data.rows, solution.covariance
+    if given is None:
+        own = covariance if isinstance(covariance, Hac) and covariance.kernel == "bartlett" else Hac("bartlett", None)
+        given = max(round(own.tuned(solution.problem.linearise(solution.natural, solution.basis)[1]).bandwidth), 1)
+    if require_count("block_length", given) > rows // 2:
+        raise InputError(f"Blocks of {given:,} rows are too long to resample {rows:,} rows.")
+    return given
