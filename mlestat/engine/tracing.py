@@ -1,24 +1,39 @@
 """Traces a user's function of one row."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlestat.engine.graph import Graph, ancestry
 from mlestat.engine.importer import snapshot
-from mlestat.engine.mistakes import ONE_ROW, explain_failure
+from mlestat.engine.mistakes import (
+    ONE_ROW,
+    Unreadable,
+    explain_failure,
+    refuse_comparisons_with_labels,
+    refuse_misused_columns,
+)
 from mlestat.engine.program import Program, find_program
 from mlestat.errors import InputError
-from mlestat.inputs.columns import Column
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout, Leaf
 from mlestat.inputs.trees import flatten
+from mlestat.numerics import jaxprs
 from mlestat.numerics.arrays import Array
 
 RowFunction = Callable[[Any, Any], Any]
+_Types = tuple[np.dtype | None, ...]
+
+_INEXACT_WHEN_NARROW = ("or", "mul", "integer_pow", "pow", "square", "dot_general")
+_MOST_MASKS = 32  # boolean columns tried one at a time, before a failure is reported
+
+_cache_key = jax.make_user_context(None)
 
 
 class Trace(NamedTuple):
@@ -27,6 +42,7 @@ class Trace(NamedTuple):
     program: Program
     constants: list[Array]
     result: Layout
+    has_float32: bool = False
 
 
 def trace(function: RowFunction, layout: Layout, data: Data, role: str) -> Trace:
@@ -37,18 +53,71 @@ def trace(function: RowFunction, layout: Layout, data: Data, role: str) -> Trace
     """
     if not callable(function):
         raise InputError(f"{role} must be a function, not a {type(function).__name__}.")
-    attempts = [
-        tuple(c.dtype if c.dtype is None or c.dtype.kind in kept else np.dtype(float) for c in data.columns)
-        for kept in ("", "i", "b", "ib")
-    ]
-    for dtypes in dict.fromkeys(attempts):
+    refuse_comparisons_with_labels(function, layout, data)
+    attempt = partial(_trace, function, layout, data, role)
+    failures = {}
+    for dtypes in _candidate_types(data):
         try:
-            return _trace(function, layout, data, dtypes, role)
+            traced = attempt(dtypes)
+            break
         except InputError:
             raise
         except Exception as error:
-            failure = error
-    raise InputError(explain_failure(failure, function, layout, data, role)) from failure
+            failures[dtypes] = error
+    else:
+        _refuse_text(attempt, data)
+        failure = failures[tuple(column.dtype for column in data.columns)]
+        raise InputError(explain_failure(failure, function, layout, data, role)) from failure
+
+    # One column that must stay narrow should not make the others overflow, or add up as logical or.
+    for position in _narrow_operands(traced.program.graph):
+        wider = (*dtypes[:position], np.dtype(float), *dtypes[position + 1 :])
+        if not data.columns[position].is_coded:
+            with suppress(Exception):
+                traced, dtypes = attempt(wider), wider
+    refuse_misused_columns(traced.program.graph, data, role)
+    if traced.has_float32:
+        warnings.warn(
+            f"{role} closes over a float32 array, which has only 7 digits. If it was made with jax.numpy before "
+            "mlestat was imported, make it afterwards.",
+            stacklevel=4,
+        )
+    return traced
+
+
+def _candidate_types(data: Data) -> Iterator[_Types]:
+    """The columns' types, from the widest to the narrowest, and last with a single boolean as a mask."""
+    keep = lambda kinds: tuple(
+        c.dtype if c.dtype is None or c.is_coded or c.dtype.kind in kinds else np.dtype(float) for c in data.columns
+    )
+    yield from dict.fromkeys(map(keep, ("", "i", "b", "ib")))
+    booleans = [i for i, column in enumerate(data.columns) if column.dtype == bool]
+    others = keep("i")
+    for position in booleans if 1 < len(booleans) <= _MOST_MASKS else ():
+        yield (*others[:position], np.dtype(bool), *others[position + 1 :])
+
+
+def _narrow_operands(graph: Graph) -> list[int]:
+    """The columns that enter arithmetic as integers or booleans."""
+    if all(node.is_real for node in graph.columns.values()):
+        return []
+    steps = [node for node in ancestry([graph.output]) if node.name in _INEXACT_WHEN_NARROW and not node.is_real]
+    behind = set(ancestry(steps))
+    return [position for position, node in graph.columns.items() if node in behind and not node.is_real]
+
+
+def _refuse_text(attempt: Callable[[_Types], Trace], data: Data) -> None:
+    """If the function would work with numbers in place of text or dates, those are the cause of its failure."""
+    if all(column.dtype is not None for column in data.columns):
+        return
+    for stand_in in (float, np.int64):
+        try:
+            traced = attempt(tuple(np.dtype(stand_in if c.dtype is None else c.dtype) for c in data.columns))
+        except Exception:
+            continue
+        for position in traced.program.graph.columns:
+            if data.columns[position].dtype is None:
+                raise data.columns[position].not_numeric()
 
 
 def require_scalar(traced: Trace, role: str) -> None:
@@ -61,25 +130,36 @@ def require_scalar(traced: Trace, role: str) -> None:
         )
 
 
-def _trace(function: RowFunction, layout: Layout, data: Data, dtypes: Sequence[Any], role: str) -> Trace:
+def _trace(function: RowFunction, layout: Layout, data: Data, role: str, dtypes: _Types) -> Trace:
     results = []
 
     def flat(leaves: list[Array], values: list[Array]) -> Array:
-        row = [_Unreadable(column) if value is None else value for column, value in zip(data.columns, values)]
+        row = [Unreadable(c) if dtype is None else value for c, dtype, value in zip(data.columns, dtypes, values)]
         output, result = flatten_result(function(layout.outline.build(leaves), data.outline.build(row)), role)
         results.append(result)
         return output
 
     leaves = [jax.ShapeDtypeStruct(leaf.shape, float) for leaf in layout.leaves]
-    row = [t if t is None else jax.ShapeDtypeStruct(c.shape[1:], t) for c, t in zip(data.columns, dtypes)]
-    closed = jax.make_jaxpr(flat)(leaves, row)
-    if any(constant.dtype == np.float32 for constant in closed.consts):
-        warnings.warn(
-            f"{role} closes over a float32 array, which has only 7 digits. If it was made with jax.numpy before "
-            "mlestat was imported, make it afterwards.",
-            stacklevel=5,
-        )
-    return Trace(find_program(closed, len(leaves)), [snapshot(c) for c in closed.consts], results[0])
+    # An unreadable column still gets an input, so that positions in the trace are those of the columns.
+    row = [jax.ShapeDtypeStruct(c.shape[1:], float if t is None else t) for c, t in zip(data.columns, dtypes)]
+    closed = _without_stale_bodies(lambda: jax.make_jaxpr(partial(flat))(leaves, row))
+    has_float32 = any(constant.dtype == np.float32 for constant in closed.consts)
+    constants = [snapshot(constant) for constant in closed.consts]
+    return Trace(find_program(closed, len(leaves)), constants, results[-1], has_float32)
+
+
+def _without_stale_bodies(make_jaxpr: Callable[[], Any]) -> Any:
+    """JAX traces a long-lived function once as the body of a loop or branch, whatever becomes of its globals.
+
+    A new context gets past that cache, but adds entries to it for good. So it is used only where a second trace
+    shows that a body is reused.
+    """
+    closed = make_jaxpr()
+    steps = jaxprs.users_inner_steps(closed)
+    if not steps or set(map(id, steps)).isdisjoint(map(id, jaxprs.users_inner_steps(make_jaxpr()))):
+        return closed
+    with _cache_key(object()):
+        return make_jaxpr()
 
 
 def flatten_result(result: Any, role: str, root: str = "value") -> tuple[Array, Layout]:
@@ -97,17 +177,3 @@ def flatten_result(result: Any, role: str, root: str = "value") -> tuple[Array, 
     if len(arrays) == 1 and arrays[0].ndim < 2:
         return arrays[0], layout
     return jnp.concatenate([array.ravel() for array in arrays]), layout
-
-
-class _Unreadable:
-    """Stands in for a column of text or dates, which matters only if the function uses it."""
-
-    def __init__(self, column: Column) -> None:
-        self._column = column
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise self._column.not_numeric()
-
-    __jax_array__ = __array__ = __index__ = __bool__ = __hash__ = __getitem__ = __neg__ = _refuse
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __pow__ = __matmul__ = __rmatmul__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse

@@ -1,21 +1,24 @@
 """The columns of the user's data, read without copying or changing them."""
 
-import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Number
 from typing import Any
 
 import jax
 import numpy as np
 
 from mlestat.errors import InputError
+from mlestat.inputs import tables
 from mlestat.inputs.trees import Outline, flatten
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.threads import parallel_map
 
-_NUMBERS = {"b": np.dtype(bool), "i": np.dtype(np.int64), "u": np.dtype(np.int64), "f": np.dtype(float)}
 _SCAN_ELEMENTS = 1 << 20
 _RUN = 2 + np.sin(np.arange(2048) ** 1.5)
+_CONVERT = "Convert it: text to indicator columns or to a categorical column, dates to days or years."
+_RAGGED = "has rows that differ in length. Pad them, and add a mask column."
 
 
 @dataclass(eq=False)
@@ -26,19 +29,16 @@ class Column:
     source: Any
     shape: tuple[int, ...]
     dtype: np.dtype | None
+    convert: Callable[[], Array] | None = None  # gives the numbers, where the source is not yet an array of them
+    flaw: str | None = None  # why it cannot be read, where its type does not say
+    is_coded: bool = False  # its values are positions among categories
 
     @cached_property
     def values(self) -> Array:
         """The numbers, with NaN where one is missing."""
         if self.dtype is None:
             raise self.not_numeric()
-        if isinstance(self.source, np.ma.MaskedArray):
-            return np.ma.filled(self.source.astype(float), np.nan)
-        if isinstance(self.source, np.ndarray | jax.Array):
-            return self.source
-        import narwhals
-
-        return (self.source.cast(narwhals.Float64) if self.source.null_count() else self.source).to_numpy()
+        return self.source if self.convert is None else self.convert()
 
     @cached_property
     def checksum(self) -> np.ndarray:
@@ -51,10 +51,13 @@ class Column:
         return not np.array_equal(_checksum(self.values), self.checksum, equal_nan=True)
 
     def not_numeric(self) -> InputError:
-        return InputError(
-            f"Column {self.name!r} holds {self.source.dtype} values, where real numbers are needed. "
-            "Convert it: text and categories to indicator columns or integer codes, dates to days or years."
-        )
+        if self.is_coded:
+            return InputError(
+                f"Column {self.name!r} holds categories, which can only index an array, as in effects[category]. "
+                "To compare or compute with it, make indicator columns first."
+            )
+        flaw = self.flaw or f"holds {_describe_type(self.source.dtype)}, where real numbers are needed. {_CONVERT}"
+        return InputError(f"Column {self.name!r} {flaw}")
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
         """The values as labels of any type, and which of them are missing."""
@@ -69,9 +72,11 @@ class Column:
 
 def read_columns(data: Any) -> tuple[Outline, list[Column]]:
     """The columns of an array, a pytree of arrays or a table, which must be equally long."""
-    table = _as_table(data)
-    if table is not None and hasattr(table, "columns"):
-        data = {name: table.get_column(name) for name in table.columns}
+    table = tables.as_table(data)
+    if tables.is_frame(table):
+        data = dict(zip(table.columns, table.iter_columns()))
+    elif isinstance(data, np.ndarray) and data.dtype.names:
+        data = {name: data[name] for name in data.dtype.names}
     outline, names, leaves = flatten(data, "data")
     columns = [read_column(name, leaf) for name, leaf in zip(names, leaves)]
     if not columns:
@@ -89,49 +94,105 @@ def read_columns(data: Any) -> tuple[Outline, list[Column]]:
 
 
 def read_column(name: str, leaf: Any) -> Column:
-    series = _as_table(leaf)
-    if series is not None and not hasattr(series, "columns") and series.dtype.is_numeric():
-        return Column(name, series, series.shape, _NUMBERS["i" if series.dtype.is_integer() else "f"])
-    if series is not None and not hasattr(series, "columns") and str(series.dtype) != "Object":
-        return Column(name, series, series.shape, _NUMBERS["b"] if series.dtype.is_boolean() else None)
-    array = _as_array(name, leaf if series is None else series.to_numpy())
+    table = tables.as_table(leaf)
+    if table is None:
+        return _read_array(name, leaf)
+    return _read_frame(name, table) if tables.is_frame(table) else _read_series(name, table)
+
+
+def _read_series(name: str, series: Any) -> Column:
+    series = tables.unwrapped(series)
+    if tables.is_categorical(series):
+        categories = tables.categories(series)
+        # Numbers stay themselves, so that a comparison with one means what it seems to.
+        if (dtype := tables.widened(categories.dtype)) is not None:
+            return Column(name, series, series.shape, dtype, lambda: _look_up(categories, tables.codes(series)))
+        return Column(name, series, series.shape, np.dtype(np.int64), lambda: tables.codes(series), is_coded=True)
+    if (dtype := tables.number_type(tables.element_type(series.dtype))) is not None:
+        if (shape := tables.row_shape(series)) is None:
+            return Column(name, series, series.shape, None, flaw=_RAGGED)
+        return Column(name, series, (len(series), *shape), dtype, lambda: tables.matrix(series, shape))
+    if series.implementation.is_pandas_like() and str(series.dtype) in ("Object", "Unknown"):
+        array = np.asarray(series.to_native())
+        return _read_array(name, np.where(series.is_null().to_numpy(), None, array) if array.dtype == object else array)
+    return Column(name, series, series.shape, None)
+
+
+def _look_up(categories: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    if codes.dtype.kind != "f":
+        return categories[codes]
+    return np.append(categories, np.nan)[np.nan_to_num(codes, nan=-1).astype(np.intp)]
+
+
+def _read_frame(name: str, frame: Any) -> Column:
+    """A table that is one leaf of the data gives each row a vector."""
+    parts = [_read_series(str(key), series) for key, series in zip(frame.columns, frame.iter_columns())]
+    for part in parts:
+        if part.dtype is None or part.is_coded or len(part.shape) > 1:
+            held = _describe_type(part.source.dtype)
+            flaw = f"holds {held} under {part.name!r}, where real numbers are needed. Drop it, or make indicators."
+            return Column(name, frame, frame.shape, None, flaw=flaw)
+
+    def convert() -> np.ndarray:
+        native = frame.to_native()
+        if frame.implementation.is_pandas_like() and len(kinds := set(native.dtypes)) == 1:
+            (kind,) = kinds
+            if isinstance(kind, np.dtype) and kind.kind != "O":
+                return native.to_numpy()  # a view, where pandas holds one block
+        return np.array([part.values for part in parts]).T.reshape(frame.shape)
+
+    return Column(name, frame, frame.shape, np.result_type(bool, *(p.dtype for p in parts if p.dtype)), convert)
+
+
+def _read_array(name: str, leaf: Any) -> Column:
+    if hasattr(leaf, "toarray"):
+        raise InputError(f"{name!r} is a sparse matrix. Make it dense with toarray(), or pass integer codes.")
+    try:
+        array = leaf if _stays_as_it_is(leaf) else np.asarray(leaf)
+    except ValueError:
+        raise InputError(f"Column {name!r} {_RAGGED}") from None
     if not array.ndim:
         raise InputError(
             f"{name!r} is a single {type(leaf).__name__}, not an array with one entry per row. "
-            "Let the function close over a constant instead."
+            "Pass one array for each column, and let the function close over constants."
         )
-    kind = "f" if jax.dtypes.issubdtype(array.dtype, np.floating) else array.dtype.kind
-    return Column(name, array, array.shape, _NUMBERS.get(kind))
+    if array.dtype == object:
+        return _read_objects(name, array)
+    dtype = np.dtype(float) if jax.dtypes.issubdtype(array.dtype, np.floating) else tables.widened(array.dtype)
+    convert = (lambda: np.ma.filled(array.astype(float), np.nan)) if np.ma.is_masked(array) else None
+    return Column(name, array, array.shape, dtype, convert)
 
 
-def _as_array(name: str, leaf: Any) -> Array:
+def _stays_as_it_is(leaf: Any) -> bool:
     if isinstance(leaf, jax.core.Tracer) or np.ma.is_masked(leaf):
-        return leaf
-    if isinstance(leaf, jax.Array) and any(device.platform != "cpu" for device in leaf.devices()):
-        return leaf
+        return True
+    return isinstance(leaf, jax.Array) and any(device.platform != "cpu" for device in leaf.devices())
+
+
+def _read_objects(name: str, array: np.ndarray) -> Column:
+    """Python objects: numbers with None among them, or a list or an array in each row."""
+    types = set(map(type, array.flat)) - {type(None)}
+    if all(issubclass(kind, Number | np.bool_) and not issubclass(kind, complex) for kind in types):
+        is_all = lambda kinds: types and all(issubclass(kind, kinds) for kind in types)
+        dtype = bool if is_all(bool | np.bool_) else np.int64 if is_all(int | np.integer) else float
+        return Column(name, array, array.shape, np.dtype(dtype), lambda: array.astype(float))
+    if array.ndim > 1 or not all(issubclass(kind, list | tuple | np.ndarray) for kind in types):
+        return Column(name, array, array.shape, None)
     try:
-        array = np.asarray(leaf)
+        present = np.array([row is not None for row in array])
+        rows = np.array(array[present].tolist())
+        while rows.dtype == object and rows.size and isinstance(rows.flat[0], np.ndarray):
+            rows = np.array(rows.tolist())
     except ValueError:
-        raise InputError(f"The rows of {name!r} differ in length. Pad them, and add a mask column.") from None
-    # A table that mixes floats and booleans, or a list with None, arrives as Python objects.
-    if array.dtype == object and all(isinstance(v, int | float | np.number | np.bool_ | None) for v in array.flat):
-        return array.astype(bool if all(isinstance(v, bool | np.bool_) for v in array.flat) else float)
-    return array
+        return Column(name, array, array.shape, None, flaw=_RAGGED)
+    column = _read_array(name, rows)
+    return replace(column, shape=(len(array), *rows.shape[1:]), convert=lambda: tables.spread(column.values, present))
 
 
-def _as_table(data: Any) -> Any:
-    """A pandas, Polars or Arrow table or series as narwhals sees it, or None for anything else."""
-    if isinstance(data, np.ndarray | dict) or not {"pandas", "polars", "pyarrow"} & sys.modules.keys():
-        return None
-    import narwhals
-
-    try:
-        table = narwhals.from_native(data, allow_series=True, pass_through=True)
-    except narwhals.exceptions.DuplicateError as error:
-        raise InputError(f"The table repeats a column name. {error}") from None
-    if isinstance(table, narwhals.LazyFrame):
-        raise InputError("The table is lazy. Collect it first.")
-    return table if isinstance(table, narwhals.DataFrame | narwhals.Series) else None
+def _describe_type(dtype: Any) -> str:
+    kind = getattr(dtype, "kind", None) or {"String": "U"}.get(str(dtype), "")
+    words = {"U": "text", "S": "text", "T": "text", "O": "text or other Python objects"}
+    return words.get(kind, f"{dtype} values")
 
 
 def _checksum(values: Array) -> np.ndarray:

@@ -54,7 +54,19 @@ class Body(NamedTuple):
 def read(closed: Any) -> Body:
     jaxpr = getattr(closed, "jaxpr", closed)
     constants = dict(zip(jaxpr.constvars, getattr(closed, "consts", ())))
-    return Body(constants, jaxpr.invars, list(_equations(jaxpr.eqns)), [_atom(v) for v in jaxpr.outvars])
+    return Body(constants, jaxpr.invars, list(_equations(jaxpr)), [_atom(v) for v in jaxpr.outvars])
+
+
+def users_inner_steps(closed: Any) -> list[Any]:
+    """The steps of the loops and branches that the user wrote, outside any `jit`."""
+    steps = []
+    for eqn in getattr(closed, "jaxpr", closed).eqns:
+        if eqn.primitive.name != "jit":
+            for body in core.jaxprs_in_params(eqn.params):
+                if not _origin(body)[1].startswith((str(_JAX), *_LIBRARIES)):
+                    steps += body.eqns
+                steps += users_inner_steps(body)
+    return steps
 
 
 def is_jaxpr(value: Any) -> bool:
@@ -69,21 +81,31 @@ def _atom(variable: Any) -> Any:
     return np.array(variable.val, variable.aval.dtype) if _is_literal(variable) else variable
 
 
-def _equations(eqns: Sequence[Any]) -> Iterator[Equation]:
+def _equations(jaxpr: Any) -> Iterator[Equation]:
     position = 0
-    while position < len(eqns):
-        eqn = eqns[position]
-        position += 1
-        inputs, name = [_atom(v) for v in eqn.invars], eqn.primitive.name
-        if name == "min" and _within_betaln(eqn):
-            # jax 0.10 leaves no call for betaln, only the steps from its min(a, b) onwards.
-            while position < len(eqns) and eqns[position].primitive.name != "min":
-                if not _within_betaln(eqns[position]):
-                    break
-                position += 1
-            yield Equation("betaln", inputs, eqns[position - 1].outvars, {}, library_function="betaln")
+    while position < len(jaxpr.eqns):
+        eqn = jaxpr.eqns[position]
+        inputs, end = [_atom(v) for v in eqn.invars], _end_of_betaln(jaxpr, position)
+        if end is None:
+            yield Equation(eqn.primitive.name, inputs, eqn.outvars, eqn.params, eqn.primitive, _library_function(eqn))
         else:
-            yield Equation(name, inputs, eqn.outvars, eqn.params, eqn.primitive, _library_function(eqn))
+            yield Equation("betaln", inputs, jaxpr.eqns[end - 1].outvars, {}, library_function="betaln")
+        position = end or position + 1
+
+
+def _end_of_betaln(jaxpr: Any, start: int) -> int | None:
+    """jax 0.10 leaves no call for betaln, only the steps from its min(a, b) onwards."""
+    eqns, end = jaxpr.eqns, start + 1
+    if eqns[start].primitive.name != "min" or not _within_betaln(eqns[start]):
+        return None
+    while end < len(eqns) and eqns[end].primitive.name != "min" and _within_betaln(eqns[end]):
+        end += 1
+    # Under the user's own `grad` or `jvp`, other values pass in and out of these steps.
+    used = lambda steps: {id(v) for eqn in steps for v in eqn.invars if not _is_literal(v)}
+    inner = {id(v) for eqn in eqns[start : end - 1] for v in eqn.outvars}
+    escapes = inner & (used(eqns[end:]) | set(map(id, jaxpr.outvars)))
+    enters = used(eqns[start:end]) - inner - used([eqns[start]])
+    return None if escapes or enters or len(eqns[end - 1].outvars) != 1 else end
 
 
 def _within_betaln(eqn: Any) -> bool:

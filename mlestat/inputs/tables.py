@@ -1,0 +1,147 @@
+"""pandas, Polars and Arrow objects as NumPy arrays. A column is converted only once it is known to be read."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from mlestat.errors import InputError
+
+_KINDS = {"b": np.dtype(bool), "i": np.dtype(np.int64), "u": np.dtype(np.int64), "f": np.dtype(float)}
+
+
+def widened(dtype: np.dtype) -> np.dtype | None:
+    return _KINDS.get(dtype.kind)
+
+
+def as_table(data: Any) -> Any:
+    """A table or series as narwhals sees it, or None for anything else."""
+    if isinstance(data, np.ndarray | dict) or not {"pandas", "polars", "pyarrow"} & sys.modules.keys():
+        return None
+    import narwhals
+
+    if arrow := sys.modules.get("pyarrow"):
+        if isinstance(data, arrow.RecordBatch):
+            data = arrow.Table.from_batches([data])
+        elif isinstance(data, arrow.Array):
+            data = arrow.chunked_array([data])
+    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.api.extensions.ExtensionArray | pandas.Index):
+        data = pandas.Series(data)
+    try:
+        table = narwhals.from_native(data, allow_series=True, pass_through=True)
+    except narwhals.exceptions.DuplicateError as error:
+        raise InputError(f"The table repeats a column name. {error}") from None
+    if isinstance(table, narwhals.LazyFrame):
+        raise InputError("The table is lazy. Collect it first.")
+    return table if isinstance(table, narwhals.DataFrame | narwhals.Series) else None
+
+
+def is_frame(table: Any) -> bool:
+    return hasattr(table, "columns")
+
+
+def unwrapped(series: Any) -> Any:
+    """The Arrow series inside a pandas one, if it has one: pandas handles few operations on nested types."""
+    native = series.to_native()
+    if series.implementation.is_pandas() and hasattr(native.dtype, "pyarrow_dtype"):
+        return as_table(native.array.__arrow_array__())
+    return series
+
+
+def number_type(dtype: Any) -> np.dtype | None:
+    """The widened NumPy type for a narwhals type, or None if that is not a number."""
+    if dtype.is_boolean():
+        return _KINDS["b"]
+    return _KINDS["i" if dtype.is_integer() else "f"] if dtype.is_numeric() else None
+
+
+def numbers(series: Any) -> np.ndarray:
+    """A series of numbers or booleans, with NaN where one is missing."""
+    import narwhals
+
+    exotic = series.dtype in (narwhals.Decimal, narwhals.Int128, narwhals.UInt128)
+    return (series.cast(narwhals.Float64) if exotic or series.null_count() else series).to_numpy()
+
+
+def is_categorical(series: Any) -> bool:
+    import narwhals
+
+    return series.dtype in (narwhals.Categorical, narwhals.Enum)
+
+
+def categories(series: Any) -> np.ndarray:
+    """In their declared order. A Polars Categorical declares none, and shares its pool with other columns."""
+    import narwhals
+
+    native = series.to_native()
+    if series.implementation.is_pyarrow():
+        return native.combine_chunks().dictionary.to_numpy(zero_copy_only=False)
+    if series.implementation.is_polars():
+        declared = series.dtype == narwhals.Enum
+        return (native.dtype.categories if declared else native.drop_nulls().unique().cast(str).sort()).to_numpy()
+    return native.cat.categories.to_numpy()
+
+
+def codes(series: Any) -> np.ndarray:
+    """Each value's position among the categories, with NaN where one is missing."""
+    native = series.to_native()
+    if series.implementation.is_pyarrow():
+        return native.combine_chunks().indices.to_numpy(zero_copy_only=False)
+    if series.implementation.is_polars():
+        return native.cast(str).cast(sys.modules["polars"].Enum(categories(series).tolist())).to_physical().to_numpy()
+    positions = native.cat.codes.to_numpy()
+    return np.where(positions < 0, np.nan, positions) if positions.min() < 0 else positions
+
+
+def element_type(dtype: Any) -> Any:
+    """What a list or array type holds, at the innermost level; any other type itself."""
+    while hasattr(dtype, "inner"):
+        dtype = dtype.inner
+    return dtype
+
+
+def row_shape(series: Any) -> tuple[int, ...] | None:
+    """The shape that all lists in a series share, or None if they differ."""
+    if not hasattr(series.dtype, "inner"):
+        return ()
+    if hasattr(series.dtype, "shape") and not hasattr(series.dtype.inner, "inner"):
+        return tuple(series.dtype.shape)
+    present = series.drop_nulls()
+    lengths = _lengths(present)
+    if not len(lengths) or lengths.min() != lengths.max() or not lengths[0]:
+        return None
+    inner = row_shape(_elements(present))
+    return None if inner is None else (int(lengths[0]), *inner)
+
+
+def matrix(series: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """A series of equally long lists, with NaN for a missing list or element."""
+    if not shape:
+        return numbers(series)
+    present = series.drop_nulls() if series.null_count() else series
+    values = matrix(_elements(present), shape[1:]).reshape(len(present), *shape)
+    return spread(values, ~series.is_null().to_numpy())
+
+
+def spread(values: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """The values in the rows that are present, and NaN in the others."""
+    if present.all():
+        return values
+    filled = np.full((len(present), *values.shape[1:]), np.nan)
+    filled[present] = values
+    return filled
+
+
+def _lengths(series: Any) -> np.ndarray:
+    if not series.implementation.is_polars():
+        return series.to_native().combine_chunks().value_lengths().to_numpy()
+    if hasattr(series.dtype, "shape"):
+        return np.array(series.dtype.shape[:1])
+    return series.to_native().list.len().to_numpy()
+
+
+def _elements(series: Any) -> Any:
+    if not series.implementation.is_polars():
+        return as_table(series.to_native().combine_chunks().flatten())
+    native = series.to_native()
+    return as_table((native.arr if hasattr(series.dtype, "shape") else native.list).explode())
