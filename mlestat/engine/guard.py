@@ -40,7 +40,7 @@ def guard(function: Callable[..., Array]) -> Callable[..., Array]:
         value = guarded(*inputs)
         change = jnp.zeros_like(value)
         for position, tangent in enumerate(tangents):
-            if not isinstance(tangent, SymbolicZero):
+            if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0:
                 slope = guard(_slope(function, position))(*inputs)
                 change += _absorbing_product.bind(slope, jnp.broadcast_to(tangent, value.shape))
         return value, change

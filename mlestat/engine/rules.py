@@ -1,6 +1,8 @@
 """The steps that the engine replaces, because JAX's own are slow, lack a derivative or hide an error."""
 
 from collections.abc import Callable
+from inspect import signature
+from itertools import islice
 from typing import NamedTuple
 
 import jax
@@ -11,7 +13,7 @@ from mlestat.engine.graph import Node
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.jaxprs import Equation
 
-LOOKUP = "lookup"
+LOOKUP, CHOSEN_TAIL = "lookup", "chosen_tail"
 
 # By the name of a primitive or of a function in jax.scipy, the name in mlestat.special.
 _SPECIAL = {
@@ -29,7 +31,7 @@ _LOGS = {
     "gammaincc": ("log_gammaincc", "log_gammainc"),
     "betainc": ("log_betainc", "log_betaincc"),
 }
-SPECIAL_NAMES = frozenset({*_SPECIAL.values(), *(name for pair in _LOGS.values() for name in pair)})
+SPECIAL_NAMES = frozenset({CHOSEN_TAIL, *_SPECIAL.values(), *(name for pair in _LOGS.values() for name in pair)})
 
 
 class Rule(NamedTuple):
@@ -42,7 +44,7 @@ def replacement(equation: Equation, inputs: list[Node]) -> Rule | None:
     if len(equation.outputs) != 1 or not jax.dtypes.issubdtype(equation.outputs[0].aval.dtype, jnp.floating):
         return None
     name = _SPECIAL.get(equation.library_function or equation.name)
-    if name is not None:
+    if name is not None and _is_plain_call(getattr(special, name), inputs, equation):
         return Rule(name, getattr(special, name), inputs)
     if equation.name in ("log", "log1p"):
         return _log_of_tail(equation.name, inputs[0])
@@ -54,8 +56,20 @@ def replacement(equation: Equation, inputs: list[Node]) -> Rule | None:
     return None
 
 
+def _is_plain_call(function: Callable[..., Array], inputs: list[Node], equation: Equation) -> bool:
+    """A call keeps its name under the user's own `grad` or `vmap`, though it gains inputs or pairs other axes."""
+    shape, shapes = equation.outputs[0].aval.shape, [node.shape for node in inputs if node.shape]
+    if len(inputs) != len(signature(function).parameters) or any(len(own) != len(shape) for own in shapes):
+        return False
+    if equation.params and len(shapes) > 1 and len({*shape} - {1}) < len(shape) - shape.count(1):
+        return False  # a call on axes of equal length, which shapes cannot tell apart
+    return all(n in (1, full) for own in shapes for n, full in zip(own, shape))
+
+
 def _log_of_tail(name: str, argument: Node) -> Rule | None:
     """Spots log(p), log(1 - p) and log1p(-p)."""
+    if name == "log" and argument.name == "select_n":  # as in gamma.sf, which is one below its support
+        return _log_of_choice(*argument.inputs)
     complement = argument.name == "neg" if name == "log1p" else argument.name == "sub" and _is_one(argument.inputs[0])
     tail = argument.inputs[-1] if complement else argument
     if tail.name not in _LOGS or (name == "log1p" and not complement):
@@ -64,8 +78,21 @@ def _log_of_tail(name: str, argument: Node) -> Rule | None:
     return Rule(logged, getattr(special, logged), list(tail.inputs))
 
 
+def _log_of_choice(which: Node, *cases: Node) -> Rule | None:
+    tails = [_log_of_tail("log", case) for case in cases]
+    if not any(tails) or any(case.depends for case, tail in zip(cases, tails) if tail is None):
+        return None
+    parts = [tail or Rule("log", jnp.log, [case]) for case, tail in zip(cases, tails)]
+
+    def choose(which: Array, *values: Array) -> Array:
+        rest = iter(values)
+        return jax.lax.select_n(which, *(part.function(*islice(rest, len(part.inputs))) for part in parts))
+
+    return Rule(CHOSEN_TAIL, choose, [which, *(node for part in parts for node in part.inputs)])
+
+
 def _is_one(node: Node) -> bool:
-    return node.name == "constant" and not node.shape and node.params["value"] == 1
+    return node.name == "constant" and not node.shape and bool(node.params["value"] == 1)
 
 
 def _checked_slice(equation: Equation) -> Callable[..., Array]:

@@ -206,7 +206,8 @@ class PositiveDefinite(Coupled):
         return bool(np.allclose(matrix, matrix.T, rtol=0, atol=1e-8) and np.linalg.eigvalsh(matrix)[0] > 1e-15)
 
     def admits(self, values: np.ndarray) -> bool:
-        return self.contains(self.constrain(np.zeros(self._free.sum()), values))
+        with np.errstate(all="ignore"):
+            return self.contains(self.constrain(np.zeros(self._free.sum()), values))
 
     def unconstrain(self, start: Array) -> Array:
         xp = namespace(start)

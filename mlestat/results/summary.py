@@ -104,7 +104,7 @@ def format_pvalue(value: float) -> str:
 
 
 def _one_line(text: str) -> str:
-    return " ".join(text.splitlines())
+    return " ".join(text.splitlines()).replace("\t", " ")
 
 
 def _width(text: str) -> int:
