@@ -114,7 +114,9 @@ def _read_series(name: str, series: Any) -> Column:
         return Column(name, series, (len(series), *shape), dtype, lambda: tables.matrix(series, shape))
     if series.implementation.is_pandas_like() and str(series.dtype) in ("Object", "Unknown"):
         array = np.asarray(series.to_native())
-        return _read_array(name, np.where(series.is_null().to_numpy(), None, array) if array.dtype == object else array)
+        return _read_array(
+            name, np.where(series.is_null().to_numpy(), np.array(None), array) if array.dtype == object else array
+        )
     return Column(name, series, series.shape, None)
 
 
