@@ -105,7 +105,8 @@ def _end_of_betaln(jaxpr: Any, start: int) -> int | None:
     inner = {id(v) for eqn in eqns[start : end - 1] for v in eqn.outvars}
     escapes = inner & (used(eqns[end:]) | set(map(id, jaxpr.outvars)))
     enters = used(eqns[start:end]) - inner - used([eqns[start]])
-    return None if escapes or enters or len(eqns[end - 1].outvars) != 1 else end
+    ends_in_choice = eqns[end - 1].params.get("name") == "_where" and len(eqns[end - 1].outvars) == 1
+    return end if ends_in_choice and not escapes and not enters else None
 
 
 def _within_betaln(eqn: Any) -> bool:
