@@ -155,7 +155,7 @@ class Data:
         factors = {option: jnp.where(arrays[option] < 0, jnp.nan, arrays.pop(option)) for option in options}
         if counted is not None:
             factors["frequencies"] = factors.get("frequencies", 1.0) * counted
-        columns = [replace(c, source=arrays.get(i, c.source)) for i, c in enumerate(self.columns)]
+        columns = [replace(c, source=arrays[i], convert=None) if i in arrays else c for i, c in enumerate(self.columns)]
         return replace(self, columns=columns).with_factors(factors.get("frequencies"), factors.get("weights"))
 
     def require_unchanged(self) -> None:
