@@ -10,5 +10,5 @@ def require(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         library = module.partition(".")[0]
         raise ImportError(
-            f"This needs {library}. Install it with `pip install {library}`, or install mlestat with its [{extra}] extra."
+            f"This needs {library}. Run `pip install {library}`, or install mlestat with its [{extra}] extra."
         ) from error

@@ -41,6 +41,10 @@ class Likelihood(Problem):
     def key(self) -> Hashable:
         return super().key, self.penalty and self.penalty.key, self.starter
 
+    @property
+    def is_penalised(self) -> bool:
+        return self.penalty is not None
+
     def start(self) -> Array:
         if self.starter is None:
             return self.parameters.start

@@ -53,6 +53,10 @@ class Problem(ABC):
         return type(self), self.function.key, self.parameters.key
 
     @property
+    def is_penalised(self) -> bool:
+        return False
+
+    @property
     def dependence(self) -> Covariance:
         """The covariance on which the estimate itself depends, if there is one."""
         return Sandwich()

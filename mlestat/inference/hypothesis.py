@@ -17,7 +17,7 @@ class TestResult:
 
     statistic: Array
     pvalue: Array
-    df: int = field(metadata={"static": True})
+    df: float = field(metadata={"static": True})
     name: str = field(metadata={"static": True})
     distribution: str = field(metadata={"static": True})
     note: str = field(default="", metadata={"static": True})
@@ -25,9 +25,9 @@ class TestResult:
     __test__ = False  # for pytest, which would collect it by its name
 
     @classmethod
-    def chi_square(cls, name: str, statistic: Array, df: int, denominator: Array = np.inf) -> "TestResult":
+    def chi_square(cls, name: str, statistic: Array, df: float, denominator: Array = np.inf) -> "TestResult":
         """With a finite `denominator`, as for clusters, the statistic over its df is referred to F."""
-        law = f"chi-square with {df} df"
+        law = f"chi-square with {df:.4g} df"
         if not np.isinf(denominator).all():
             law = f"F({df}, {denominator:g}) for the statistic over {df}" if not np.ndim(denominator) else "F"
         return cls(statistic, upper_tail(statistic, df, denominator), df, name, law)
@@ -42,7 +42,7 @@ class TestResult:
         return f"{self.name}: {self.brief}" + f"\n{self.note}" * bool(self.note)
 
 
-def upper_tail(statistic: Array, df: int, denominator: Array = np.inf) -> Array:
+def upper_tail(statistic: Array, df: float, denominator: Array = np.inf) -> Array:
     if is_traced(statistic):
         from mlestat import special
 

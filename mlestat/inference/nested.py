@@ -17,8 +17,9 @@ from mlestat.inputs.layout import listing
 def compare_nested(one: Solution, other: Solution) -> TestResult:
     smaller, larger = sorted((one, other), key=lambda solution: solution.problem.parameters.size)
     for solution in (smaller, larger):
+        problem = solution.problem
         require_ratio(solution, "A likelihood-ratio test")
-        if solution.problem.refuse_criteria() is not None or not solution.outcome.cause.status.ok:
+        if problem.refuse_criteria() or problem.is_penalised or not solution.outcome.cause.status.ok:
             raise InputError('Only plain likelihood fits that are ok can be compared. Use test({...}, method="lr").')
     with smaller.problem.revisited(), larger.problem.revisited():
         require_same_rows(smaller, larger)

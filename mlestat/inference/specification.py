@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlestat.covariance.kinds import Observed, Sandwich
-from mlestat.covariance.units import RowUnits
 from mlestat.engine import kernels
-from mlestat.engine.simulation import require_count
 from mlestat.errors import InputError
 from mlestat.fitting.problem import Solution
 from mlestat.inference.hypothesis import TestResult
@@ -19,13 +17,12 @@ from mlestat.numerics.arrays import Array
 from mlestat.solver.outcome import Cause
 
 _CHECKED_ROWS = 50_000
-_ROWS_FOR_CHI_SQUARE = 5_000  # for each degree of freedom
 
 
 def require_plain_likelihood(solution: Solution, request: str) -> None:
     problem = solution.problem
-    if (reason := problem.refuse_criteria()) is not None:
-        raise InputError(f"{request} needs a plain likelihood. {reason}")
+    if (reason := problem.refuse_criteria()) is not None or problem.is_penalised:
+        raise InputError(f"{request} needs a plain likelihood. {reason or 'This one is penalised.'}")
     if not (solution.covariance.is_batchable or problem.refuse_ratio(solution.covariance) is None):
         raise InputError(f"{request} needs independent rows, which the covariance of this fit does not presume.")
     if solution.outcome.cause is not Cause.REGULAR or problem.data.is_traced:
@@ -42,9 +39,8 @@ def require_same_rows(one: Solution, other: Solution) -> None:
     differing = [
         name for name in own.keys() & others.keys() if own[name].size == 1 and not same(own[name], others[name])
     ]
-    if differing or not any(
-        np.isclose(a[:, None], b, rtol=1e-11, atol=0).any() for a in own.values() for b in others.values()
-    ):
+    shared = any(np.isclose(a[:, None], b, rtol=1e-11, atol=0).any() for a in own.values() for b in others.values())
+    if differing or not shared:
         detail = f"{listing(sorted(map(repr, differing)))} differs" if differing else "they have no column in common"
         raise InputError(f"The fits are not on the same rows in the same order: {detail}.")
 
@@ -80,58 +76,52 @@ def vuong_test(one: Solution, other: Solution, correction: str | None) -> TestRe
     )
 
 
-def information_matrix_test(solution: Solution, reps: int, seed: int) -> TestResult:
-    """White's test. Its chi-square limit needs very many rows, so the rows' terms are resampled instead."""
+def information_matrix_test(solution: Solution) -> TestResult:
+    """The squared distance between the outer product of the scores and the curvature, where that is the identity.
+
+    White weighs the same gaps by the inverse of their covariance, which rejects a right model far too often.
+    Unweighted, the null law is a sum of chi-squares, matched here by a single one in three moments.
+    """
     require_plain_likelihood(solution, "The information-matrix test")
     function, natural, basis = solution.problem.function, solution.natural, solution.basis
-    function.data.require_in_memory("The information-matrix test")
-    counts, random = (
-        np.broadcast_to(function.data.factors, function.data.rows),
-        np.random.default_rng(require_count("seed", seed, 0)),
-    )
-    # The scores' part corrects for the parameters having been estimated.
-    terms = function.collect(_information_gaps, natural, basis)
-    terms += function.collect(kernels.scores, natural, basis) @ function.sum(_gap_slopes, natural, basis).T
-    total, size = counts @ terms, counts.sum()
-    centred = terms - total / size
-    eigenvalues, vectors = np.linalg.eigh((centred.T * counts) @ centred * size)
-    varying = eigenvalues > 1e-9 * max(eigenvalues[-1], 1e-6)
-    whitening, df = vectors[:, varying] * np.sqrt(size / eigenvalues[varying]), int(varying.sum())
-    if not 0 < 5 * df <= size:
-        raise InputError(f"The information-matrix test has {df} terms here, and needs one, and five rows for each.")
-    statistic, name = float(np.sum((total @ whitening) ** 2)), "Information-matrix test"
-    if size >= _ROWS_FOR_CHI_SQUARE * df:
-        return TestResult.chi_square(name, statistic, df)
-    whitened, units, beyond = centred @ whitening, RowUnits(counts), 0
-    for _ in range(require_count("reps", reps)):
-        drawn = units.draw(random)
-        shift = drawn @ whitened
-        scatter = (whitened.T * drawn) @ whitened - np.outer(shift, shift) / size
-        beyond += shift @ np.linalg.solve(scatter + 1e-12 * np.eye(df), shift) >= statistic
-    return TestResult(statistic, (1 + beyond) / (1 + reps), df, name, f"{reps:,} resamples of {df} terms")
+    slopes = function.sum(_gap_slopes, natural, basis)
+    moments = kernels.moments_of(_corrected_gaps)
+    gaps, products = function.sum(moments, np.asarray(1), np.zeros(len(slopes)), natural, basis, slopes)
+    variances = np.linalg.eigvalsh(products - np.outer(gaps, gaps) / function.data.nobs)
+    if not variances[-1] * function.data.nobs > 1e-12:
+        raise InputError("The information-matrix equality holds by construction in this model, so it cannot be tested.")
+    first, second, third = (np.sum(variances**power) for power in (1, 2, 3))
+    df = float(second**3 / third**2)
+    return TestResult.chi_square("Information-matrix test", max(df + (gaps @ gaps - first) * second / third, 0.0), df)
 
 
-def _information_gaps(rows: kernels.Rows, parameters: Array, basis: Array) -> Array:
+def _gaps(rows: kernels.Rows, parameters: Array, basis: Array) -> Array:
     """Each row's outer product of scores plus its Hessian, whose mean is zero if the model is right."""
+    i, j = np.triu_indices(basis.shape[1])
 
     def of_row(row: list[Array]) -> Array:
         gradient = rows.mode.jacobian(lambda at: (rows.at(at, row), None), has_aux=True)
         slope, products, _ = rows.mode.along(gradient, parameters, basis.T)
-        return (jnp.outer(slope @ basis, slope @ basis) + products @ basis)[np.triu_indices(basis.shape[1])]
+        return (jnp.outer(slope @ basis, slope @ basis) + products @ basis)[i, j] * np.where(i == j, 1, 2**0.5)
 
     return rows.each(of_row)
 
 
 def _gap_slopes(rows: kernels.Rows, parameters: Array, basis: Array) -> Array:
     differentiate = jax.jacrev if rows.mode == kernels.REVERSE else jax.jacfwd
-    return differentiate(lambda at: rows.weights @ _information_gaps(rows, at, basis))(parameters) @ basis
+    return differentiate(lambda at: rows.weights @ _gaps(rows, at, basis))(parameters) @ basis
+
+
+def _corrected_gaps(rows: kernels.Rows, parameters: Array, basis: Array, slopes: Array) -> Array:
+    """With the effect that each row has on them through the estimate."""
+    return _gaps(rows, parameters, basis) + kernels.scores(rows, parameters, basis @ slopes.T)
 
 
 def disagreement(solution: Solution) -> str | None:
     """A remark, if sandwich and model-based errors differ by a tenth and by more than chance would allow."""
     problem, basis = solution.problem, solution.basis
     plain = isinstance(solution.covariance, Observed | Sandwich) and problem.refuse_criteria() is None
-    if not plain or solution.outcome.cause is not Cause.REGULAR or not basis.size:
+    if not plain or problem.is_penalised or solution.outcome.cause is not Cause.REGULAR or not basis.size:
         return None
     function = problem.function.sample(_CHECKED_ROWS)
     lengths = np.linalg.norm(basis, axis=1)
@@ -152,5 +142,6 @@ def disagreement(solution: Solution) -> str | None:
     advice = ' Errors that allow for this come from with_cov("sandwich").' * isinstance(solution.covariance, Observed)
     return (
         f"The model seems wrong: sandwich and model-based errors differ by more than chance for "
-        f"{listing(layout.named(apart), 4)} (a ratio of {np.sqrt(ratios[worst]):.2f} for {layout.names[worst]}).{advice}"
+        f"{listing(layout.named(apart), 4)} (a ratio of {np.sqrt(ratios[worst]):.2f} for {layout.names[worst]})."
+        f"{advice}"
     )

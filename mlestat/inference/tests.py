@@ -95,7 +95,8 @@ def _restricted(
 
 def _noting(result: TestResult, restricted: Restricted, solution: Solution) -> TestResult:
     names = solution.problem.parameters.layout.named(restricted.outcome.culprits)
-    note = f"Under the null the status is {restricted.outcome.cause.status}, in {listing(names)}. The p-value ignores that."
+    status = restricted.outcome.cause.status
+    note = f"The p-value ignores that, under the null, the status is {status} in {listing(names)}."
     return replace(result, note=note) if names else result
 
 

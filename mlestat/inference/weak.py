@@ -32,11 +32,21 @@ def confidence_set(solution: Solution, name: str, level: float) -> list[tuple[fl
     value_at = lambda steps: scale.expand(centre + steps * error)[0]
 
     def margin(steps: float) -> float:
-        return float(s_test(FixedValues(position, value_at(steps), np.zeros(1), name), solution).pvalue) - (1 - level)
+        return float(s_test(FixedValues(position, value_at(steps), np.zeros(1), f"{name} held"), solution).pvalue) - (
+            1 - level
+        )
 
     def end(inside: int, outside: int, edge: np.ndarray) -> float:
         found = value_at(brentq(margin, grid[inside], grid[outside], xtol=1e-8)) if 0 <= outside < grid.size else edge
         return float(found[0])
 
-    runs = [list(run) for kept, run in groupby(range(grid.size), lambda i: margin(grid[i]) > 0) if kept]
+    verdicts = {}
+    for steps in grid:
+        try:
+            verdicts[steps] = margin(steps) > 0
+        except InputError:  # far out the moments may overflow, and the last verdict then stands for the rest
+            if abs(steps) < 10:
+                raise
+    grid = np.array(list(verdicts))
+    runs = [list(run) for kept, run in groupby(range(grid.size), lambda i: verdicts[grid[i]]) if kept]
     return [(end(run[0], run[0] - 1, scale.lower), end(run[-1], run[-1] + 1, scale.upper)) for run in runs]

@@ -201,9 +201,9 @@ class Fit(Estimate):
         with other._solution("vuong_test").problem.revisited():
             return self._ask("vuong_test", specification.vuong_test, other._solution("vuong_test"), correction)
 
-    def information_matrix_test(self, reps: int = 999, seed: int = 0) -> TestResult:
-        """White's test that the variance of the scores equals the curvature, as it does if the model is right."""
-        return self._ask("information_matrix_test", specification.information_matrix_test, reps, seed)
+    def information_matrix_test(self) -> TestResult:
+        """A test that the variance of the scores equals the curvature, as it does if the model is right."""
+        return self._ask("information_matrix_test", specification.information_matrix_test)
 
     def bootstrap(
         self,
