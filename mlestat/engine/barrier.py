@@ -34,6 +34,9 @@ def _edge(node: Node) -> tuple[Node, Node] | None:
     """The signed distance from the point at which a step changes its nature, and its result beyond that point."""
     if node.name in _COMPARISONS and node.depends & PARAMETERS and node.inputs[0].is_real:
         flipped = Node("derived", jnp.logical_not, (node,), node.shape, bool)
+        for side, other in (node.inputs, node.inputs[::-1]):
+            if side.name == "abs":  # two edges, with no kink halfway between them
+                return derive(lambda x, limit: (limit - x) * (limit + x), *side.inputs, other, shape=node.shape), flipped
         return derive(jnp.subtract, *node.inputs, shape=node.shape), flipped
     if node.name in _DOMAINS:
         position, limit = _DOMAINS[node.name]

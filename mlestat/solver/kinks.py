@@ -4,19 +4,79 @@ BFGS with a weak Wolfe line search still converges there, because it learns an e
 each kink.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
+from mlestat.solver import verdicts
 from mlestat.solver.ascent import bfgs_update
 from mlestat.solver.objective import Objective
 from mlestat.solver.site import Site
+from mlestat.solver.trail import Trail
+from mlestat.solver.verdicts import Finding
 
-_NEAR = 1e-6  # in the widths of `widths`: kinks this near a point count as at it
+_NEAR = 1e-6  # in the widths of `_widths`: kinks this near a point count as at it
 
 
-def climb_over_kinks(site: Site) -> tuple[np.ndarray, int]:
+def examine(site: Site, trail: Trail) -> Finding | None:
+    top, candidates = site, site.suspects
+    if not site.is_stationary:
+        if _is_smooth_ahead(site):
+            return None
+        point, steps = _climb_over_kinks(site)
+        trail.iterations += steps
+        evaluation, candidates = site.objective.evaluate(point), site.moving
+        top = replace(site, point=point, evaluation=evaluation) if evaluation.is_finite else site
+    kinked = _kinked_coordinates(top, candidates)
+    if kinked.any() and _is_peak(top, scale := _widths(top)):
+        if (higher := _scan_jumps(top, kinked)) is not None:
+            return higher
+        if (level := _level_coordinates(top, scale)).any():
+            return verdicts.ridge(top, verdicts.owners(top, level))
+        return verdicts.kink(top, kinked, scale)
+    if top.value > site.value + 1e-3 * site.unit and site.is_better(top.point, top.value):
+        return top.point
+    return None
+
+
+def _is_smooth_ahead(site: Site) -> bool:
+    """Whether the slope holds over the beginning of a step, so that it was no kink that stopped the ascent."""
+    gradient = site.evaluation.gradient
+    if site.null.size or not np.isfinite(site.spread).all():
+        return False
+    steps = 1e-3 * np.array([site.root @ (gradient @ site.root), gradient * site.spread**2 / site.unit])
+    return all(abs(site.objective.gradient(site.point + step) @ step / (gradient @ step) - 1) < 0.1 for step in steps)
+
+
+def _scan_jumps(site: Site, kinked: np.ndarray) -> np.ndarray | None:
+    """A higher point on ever finer grids, for a coordinate that no slope can guide, such as a change point."""
+    for j in np.flatnonzero(kinked & (site.evaluation.gradient == 0) & np.isinf(site.spread)):
+        best, highest, axis = site.point, site.value, np.eye(site.point.size)[j]
+        for radius in 4 * site.extent[j] * 0.2 ** np.arange(10):
+            points = best + np.outer(np.linspace(-radius, radius, 24), axis)
+            values = np.array([site.objective.value(point) for point in points])
+            if values.max() > highest + site.tolerance:
+                best, highest = points[values.argmax()], values.max()
+            elif values.min() > highest - site.tolerance:
+                break
+        if highest > site.value:
+            return best
+    return None
+
+
+def _level_coordinates(site: Site, scale: np.ndarray) -> np.ndarray:
+    """The coordinates of straight ridges, which lie at right angles to all the gradients around the point."""
+    offsets = np.random.default_rng(0).standard_normal((3 * scale.size + 3, scale.size)) * scale
+    slopes = np.array([site.objective.gradient(site.point + offset) * scale for offset in offsets])
+    _, sizes, directions = np.linalg.svd(np.where(np.isfinite(slopes), slopes, 0.0), full_matrices=False)
+    level = [direction for direction in directions[sizes <= 1e-10 * sizes[0]] if site.is_level(direction * scale)]
+    return np.any(np.abs(np.reshape(level, (-1, scale.size))) > 1e-7, axis=0)
+
+
+def _climb_over_kinks(site: Site) -> tuple[np.ndarray, int]:
     """The highest point that BFGS reaches, and its number of steps."""
     objective, point, value = site.objective, site.point, site.value
-    scale = widths(site) * site.moving
+    scale = _widths(site)
     inverse, slope, idle = np.eye(point.size), site.evaluation.gradient * scale, 0
     steps = 0
     while steps < 300 + 200 * point.size:
@@ -51,10 +111,10 @@ def _search_line(
     return found
 
 
-def widths(site: Site) -> np.ndarray:
+def _widths(site: Site) -> np.ndarray:
     """For each coordinate, about how far it must move for the criterion to bend by one unit."""
     result = np.minimum(site.spread, site.extent)
-    for j in np.flatnonzero(site.moving):
+    for j in range(site.point.size):
         axis = np.eye(site.point.size)[j]
         for _ in range(40):
             bend = 2 * site.value - sum(site.objective.value(site.point + s * result[j] * axis) for s in (1, -1))
@@ -66,7 +126,7 @@ def widths(site: Site) -> np.ndarray:
     return result
 
 
-def kinked_coordinates(site: Site, candidates: np.ndarray) -> np.ndarray:
+def _kinked_coordinates(site: Site, candidates: np.ndarray) -> np.ndarray:
     """Along which coordinates the criterion falls off on both sides in straight lines, or in jumps."""
     kinked = np.zeros(site.point.size, bool)
     for j in np.flatnonzero(candidates):
@@ -88,11 +148,10 @@ def _falls_straight(site: Site, direction: np.ndarray) -> bool:
     return far < 1e3 and np.isfinite(site.objective.value(site.point + far * direction))
 
 
-def is_peak(site: Site) -> bool:
+def _is_peak(site: Site, scale: np.ndarray) -> bool:
     """Whether zero is a weighted mean of the gradients around the point, so that no direction leads up."""
     from scipy.optimize import nnls
 
-    scale = widths(site) * site.moving
     slopes = [site.evaluation.gradient * scale / site.unit]
     for _ in range(50 + 30 * site.point.size):
         shares = nnls(np.vstack([np.transpose(slopes), np.ones(len(slopes))]), np.append(0 * scale, 1.0))[0]

@@ -11,6 +11,8 @@ from mlestat.solver.diagnosis import diagnose
 from mlestat.solver.newton import Evaluation, Strategy
 from mlestat.solver.objective import Objective
 from mlestat.solver.outcome import Cause, Outcome
+from mlestat.solver.site import Site
+from mlestat.solver.trail import has_lingered
 
 # Each shape of trust region reaches maxima that the others miss.
 _RETRIES = (Strategy(spherical=True, radius=0.1, patience=500), Strategy(memory=0.9, radius=np.inf, patience=500))
@@ -45,7 +47,7 @@ def maximise(objective: Objective, start: np.ndarray) -> Outcome | None:
 
 
 def _settle(objective: Objective, ascent: Ascent) -> Outcome:
-    if not ascent.is_regular:
+    if not ascent.is_regular or has_lingered(ascent):
         return diagnose(objective, ascent)
     state = ascent.state
     point = newton.finish(state)
@@ -60,14 +62,15 @@ def _retry(objective: Objective, best: Outcome, start: np.ndarray, strategy: Str
     if ascent is None:
         return best
     margin = 1e-6 * unit + 1e-9 * ascent.state.evaluation.magnitude
-    gain, outcome = ascent.state.evaluation.value - best.value, best
-    spent = ascent.iterations
+    gain, outcome, spent = ascent.state.evaluation.value - best.value, best, ascent.iterations
+    if gain > margin and best.cause is not Cause.UNBOUNDED:
+        everything = np.ones(start.size, bool)
+        sites = [Site.survey(objective, point, everything, unit, start) for point in (best.point, ascent.state.point)]
+        margin += min(30 * max(site.noise for site in sites), unit)
     if best.cause is Cause.UNKNOWN or (gain > margin and best.cause is not Cause.UNBOUNDED):
         other = _settle(objective, ascent)
-        spent = other.iterations
-        if other.value > best.value - margin and (
-            other.cause is not Cause.UNKNOWN or other.value > best.value + margin
-        ):
+        spent, needed = other.iterations, margin if other.cause is Cause.UNKNOWN else -margin
+        if other.cause is Cause.UNBOUNDED or other.value > best.value + needed:
             outcome = other
     return replace(outcome, iterations=best.iterations + spent)
 

@@ -13,6 +13,8 @@ from mlestat.solver.objective import Objective, restrict
 
 _SINGULAR = 1e-10  # after whitening, so 1e-24 before it: columns that agree to twelve digits
 _POLISH = Strategy(patience=25)
+_ENDLESS = 800.0  # a logarithmic coordinate at which exp has reached 0 or infinity
+_UNEVEN = np.sqrt([0.3, 0.5, 0.7, 0.41, 0.97, 0.61, 0.83])  # so that steps in several coordinates do not cancel
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,36 @@ class Site:
         site = replace(site, point=point, evaluation=self.objective.evaluate(point), root=basis @ root)
         return replace(site, upward=site.root[:, eigenvalues < 0], iterations=ascent.iterations)
 
+    def moved_to(self, point: np.ndarray) -> "Site":
+        return Site.survey(self.objective, point, self.moving, self.unit, self.origin)
+
+    def holding(self, held: np.ndarray) -> "Site":
+        return replace(self, moving=self.moving & ~held).moved_to(self.point) if (held & self.moving).any() else self
+
+    def polished(self) -> "Site":
+        """After the last Newton steps. Near a constraint they change the curvature, however little they gain."""
+        site = self
+        for _ in range(4):
+            if not 1e-26 * site.unit < site.decrement < 1e-8 * site.unit:
+                break
+            closer = site.moved_to(site.point + site.root @ (site.evaluation.gradient @ site.root))
+            is_alike = closer.root.shape == site.root.shape and not closer.upward.size
+            if not (is_alike and closer.decrement < site.decrement / 10 and closer.value > self.value - self.tolerance):
+                break
+            site = closer
+        return site
+
+    @property
+    def logarithmic(self) -> np.ndarray:
+        return self.objective.parameters.logarithmic
+
+    def log_size(self, point: np.ndarray) -> np.ndarray:
+        return np.where(self.logarithmic, point, np.log(np.abs(point)))
+
+    def run_out(self, signs: np.ndarray) -> np.ndarray:
+        """The point once each coordinate has run all the way in the direction of its sign."""
+        return np.where(signs != 0, np.where(self.logarithmic, _ENDLESS, np.inf) * signs, self.point)
+
     @property
     def value(self) -> float:
         return float(self.evaluation.value)
@@ -82,7 +114,7 @@ class Site:
         """For each coordinate, a distance that is long by the standard of its own values."""
         extent = np.maximum(np.abs(self.point), np.abs(self.point - self.origin))
         extent = np.maximum(extent, np.minimum(self.spread, 1.0))
-        return np.where(self.objective.parameters.logarithmic, np.maximum(extent, 1.0), extent)
+        return np.where(self.logarithmic, np.maximum(extent, 1.0), extent)
 
     @cached_property
     def spread(self) -> np.ndarray:
@@ -92,6 +124,16 @@ class Site:
     def reaching(self, directions: np.ndarray) -> np.ndarray:
         """The columns, scaled so that no coordinate moves by more than its extent."""
         return directions / np.max(np.abs(directions) / self.extent[:, None], axis=0)
+
+    def is_level(self, direction: np.ndarray) -> bool:
+        """Whether the criterion stays the same for a long way along a straight line."""
+        direction = self.reaching(direction[:, None])[:, 0]
+        # With no curvature at all, nothing says in which units a coordinate is measured.
+        is_blind = np.abs(direction / self.extent)[np.isinf(self.spread)].max(initial=0) > 0.99
+        is_alone = np.sum(np.abs(direction / self.extent) > 1e-6) == 1
+        lengths = (0.3, 2.0, 1e4, 1e9) if is_blind and is_alone else (0.3, 2.0)
+        values = (self.objective.value(self.point + s * length * direction) for length in lengths for s in (1, -1))
+        return all(abs(value - self.value) < 10 * self.tolerance for value in values)
 
     @cached_property
     def noise(self) -> float:
@@ -106,12 +148,25 @@ class Site:
         """The rounding error of the criterion, from its third differences over steps too short to see it bend."""
         step = np.where(np.isfinite(self.spread), np.minimum(1e-5 * self.spread, 1e-4 * self.extent), 0)
         step = np.maximum(step, 2 * self.objective.parameters.resolution(point)) * self.moving
-        step = np.where(np.isfinite(step), step, 0) * np.random.default_rng(0).uniform(0.5, 1, point.size)
-        values = np.array([self.objective.value(point + i * step) for i in range(-5, 6)])
+        step = np.where(np.isfinite(step), step, 0) * _UNEVEN[np.arange(point.size) % _UNEVEN.size]
+        for stretch in (1.0, 1e2, 1e4):
+            values = np.array([self.objective.value(point + i * stretch * step) for i in range(-5, 6)])
+            # Where huge terms cancel, the values stand still between jumps, though the curvature says otherwise.
+            if np.sum(np.diff(values) == 0) < 5 or not np.any(stretch * step > 1e-7 * self.spread):
+                break
+            if np.any(100 * stretch * step > 1e-4 * self.extent):
+                break
         # Each side by itself, so that a kink or a wall at the point does not pass for noise.
         sides = [np.sqrt(np.mean(np.diff(side, 3) ** 2) / 20) for side in (values[:6], values[5:])]
         measured = min((side for side in sides if np.isfinite(side)), default=0.0)
-        return max(float(measured), EPSILON * float(self.evaluation.magnitude))
+        magnitude = float(self.evaluation.magnitude)
+        # Where every row is fitted perfectly, the curvature is blind to cliffs within those steps.
+        return min(max(float(measured), EPSILON * magnitude), magnitude / 10)
+
+    @cached_property
+    def suspects(self) -> np.ndarray:
+        """The coordinates in which the criterion is not quadratic."""
+        return self.irregular(np.eye(self.point.size)) & self.moving
 
     def irregular(self, functions: np.ndarray) -> np.ndarray:
         """For each row, a linear function of the coordinates: whether the criterion is not quadratic in it.
@@ -119,7 +174,7 @@ class Site:
         A move along the function's own profile must lower the criterion by what the curvature predicts.
         """
         wanted = min(max(1e-6 * self.unit, 300 * self.noise, 100 * self.decrement), 0.3 * self.unit)
-        verdicts = self._in_null_space(functions)
+        verdicts = self.in_null_space(functions)
         for i, loadings in enumerate(functions @ self.root):
             if not verdicts[i] and loadings.any():
                 move = self.root @ (loadings / np.linalg.norm(loadings)) * np.sqrt(2 * wanted)
@@ -127,7 +182,7 @@ class Site:
                 verdicts[i] = not (np.all(np.abs(drops / wanted - 1) < 0.6) and abs(drops.mean() / wanted - 1) < 0.3)
         return verdicts
 
-    def _in_null_space(self, functions: np.ndarray) -> np.ndarray:
+    def in_null_space(self, functions: np.ndarray) -> np.ndarray:
         scale = np.where(np.isfinite(self.spread), self.spread, 1.0)
         null = np.linalg.qr(self.null / scale[:, None])[0]
         scaled = functions * scale * self.moving
@@ -135,7 +190,7 @@ class Site:
 
     def tangent(self, coordinate: int) -> np.ndarray:
         """How the other coordinates follow, at first order, when this one is moved by one and they are refitted."""
-        flat = self._in_null_space(np.eye(self.point.size)[[coordinate]])[0]
+        flat = self.in_null_space(np.eye(self.point.size)[[coordinate]])[0]
         root = self.null if flat else self.root
         return root @ root[coordinate] / (root[coordinate] @ root[coordinate])
 
@@ -151,3 +206,5 @@ class Site:
     def is_better(self, point: np.ndarray, value: float | None = None) -> bool:
         gain = (self.objective.value(point) if value is None else value) - self.value
         return gain > self.tolerance and gain > 10 * self.noise_at(point)
+
+

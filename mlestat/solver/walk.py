@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from mlestat.numerics.arrays import EPSILON
 from mlestat.solver import newton
 from mlestat.solver.ascent import climb
 from mlestat.solver.newton import Strategy
@@ -42,10 +43,8 @@ class Walk:
     def follow(self, depth: float = 0.0) -> Ending:
         """Take growing steps, until the criterion has fallen by `depth` and by more than rounding."""
         site = self.site
-        extent, spread = site.extent[self.coordinate], site.spread[self.coordinate]
-        # With no curvature at all, nothing says in which units the coordinate is measured.
-        blind = np.isinf(spread) and not site.objective.parameters.logarithmic[self.coordinate]
-        step, reach = min(spread, extent / 25), extent * (1e9 if blind else 4)
+        step, longest, reach = self._pace()
+        is_noisy = site.noise > 1e-10 * site.unit + 100 * EPSILON * site.evaluation.magnitude
         path, peak, setbacks = [Station(0.0, site.point, site.value)], site.value, 0
         while path[-1].distance < reach and setbacks < 6 and len(path) < _MOST_STATIONS:
             station = self._station(path, path[-1].distance + step)
@@ -53,9 +52,12 @@ class Walk:
                 step, setbacks = step / 4, setbacks + 1
                 continue
             change = abs(station.value - peak)
-            if change > site.tolerance and change < 10 * site.noise_at(station.point):
+            noise = site.noise_at(station.point) if is_noisy or change > site.tolerance else 0.0
+            if site.tolerance < change < 10 * noise:
                 if station.value > peak or not depth:
                     break
+            elif change < 10 * noise and noise > 10 * site.noise:
+                break  # further out, rounding errors can stand still and pass for a rise
             elif station.value < peak - max(site.tolerance, depth):
                 if peak == site.value:
                     return Ending("falls", station, path[-1])
@@ -63,15 +65,25 @@ class Walk:
             elif station.value > peak + site.tolerance:
                 peak = station.value
             path.append(station)
-            step *= 2 if change > site.tolerance / 1000 or setbacks else 3
+            step = min(step * (2 if change > site.tolerance / 1000 or setbacks else 3), longest)
         best = max(path, key=lambda station: station.value)
         return Ending("open", path[-1], path[-1]) if peak == site.value else Ending("rises", best, best)
+
+    def _pace(self) -> tuple[float, float, float]:
+        """The first step, the longest, and the whole distance."""
+        extent, spread = self.site.extent[self.coordinate], self.site.spread[self.coordinate]
+        step = min(spread, extent / 25)
+        if not self.site.logarithmic[self.coordinate]:
+            # With no curvature at all, nothing says in which units the coordinate is measured.
+            return step, np.inf, extent * (1e9 if np.isinf(spread) else 4)
+        # A start in the wrong units can lie on a plateau that is many powers of ten from any effect.
+        return (step, max(4.0, extent / 5), 4 * extent + 60) if spread > 100 else (step, np.inf, 4 * extent)
 
     def onset(self) -> tuple[float, Station] | None:
         """How the criterion begins to fall: the drop times the curvature, over the squared slope, and where.
 
         That is 1/2 beside a quadratic maximum or the end of a ridge, 0 at a kink, and about 1 or more on the
-        way back from a limit that is only approached.
+        way back from a limit that is only approached. If the walk had stepped over a hump, the station is on that.
         """
         site = self.site
         depth = max(1e-7 * site.unit, 100 * site.noise, 30 * site.decrement)
@@ -84,6 +96,8 @@ class Walk:
             middle = self._station([low, high], (low.distance + high.distance) / 2)
             if middle is None:
                 break
+            if site.is_better(middle.point, middle.value):
+                return 0.0, middle
             low, high = (middle, high) if site.value - middle.value > depth else (low, middle)
         return 0.0, low
 

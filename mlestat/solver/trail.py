@@ -1,0 +1,49 @@
+"""The path that led to a site. Far out, where rounding has drowned the criterion, it is the best evidence left."""
+
+import numpy as np
+
+from mlestat.solver.ascent import Ascent, climb
+from mlestat.solver.newton import Strategy
+from mlestat.solver.objective import Objective
+from mlestat.solver.site import Site
+
+# Of the gain still to come, over the Newton decrement. A quadratic maximum gives 1/2 and a quartic one 3/4.
+ASYMPTOTIC = 0.8
+FAR = 12.0  # the log of a factor by which a parameter must have grown or shrunk to count as having run far
+
+
+class Trail:
+    def __init__(self, ascent: Ascent) -> None:
+        self.footprints, self.origin = list(ascent.trail), ascent.trail[0].point
+        self.iterations, self.met_wall = ascent.iterations, ascent.met_wall
+        self.has_followed_walls = False
+
+    def climb_on(self, objective: Objective, point: np.ndarray, unit: float) -> np.ndarray:
+        ascent = climb(objective.evaluate, point, Strategy(patience=200), unit)
+        if ascent is None:
+            return point
+        self.footprints += ascent.trail
+        self.iterations, self.met_wall = self.iterations + ascent.iterations, ascent.met_wall
+        return ascent.state.point
+
+    def late_drift(self, site: Site) -> np.ndarray:
+        """How far, in extents, each coordinate moved over the last steps, if those approached a limit."""
+        least, most = 10 * site.tolerance, max(1e-2 * site.unit, 1e4 * site.tolerance)
+        late = [foot for foot in self.footprints if max(least, ASYMPTOTIC * foot.decrement) < site.value - foot.value < most]
+        return (site.point - late[0].point) / site.extent if len(late) >= 3 else np.zeros(site.point.size)
+
+    def late_growth(self, site: Site) -> np.ndarray:
+        """The logs of the factors by which the coordinates grew over the last long run, if its gains kept coming."""
+        for foot in reversed(self.footprints):
+            growth = site.log_size(site.point) - site.log_size(foot.point)
+            growth[~np.isfinite(growth)] = 0
+            if np.abs(growth).max() > FAR:
+                return growth * (site.value - foot.value > 0.1 * FAR * site.unit)
+        return np.zeros(site.point.size)
+
+
+def has_lingered(ascent: Ascent) -> bool:
+    """Whether an ascent closed in linearly, as on a limit. Rounding errors far out can then fake its certificate."""
+    decrements = np.array([foot.decrement for foot in ascent.trail])
+    before, after = decrements[:-1], decrements[1:]
+    return bool(np.sum((before < ascent.state.unit) & (after > 0.2 * before) & (after < 0.8 * before)) >= 4)
