@@ -55,7 +55,8 @@ def examine(first: Site, trail: Trail) -> Finding:
             signs = np.where(np.abs(drift) > _DRIFTING, np.sign(drift) * site.suspects, signs)
             if profile.shape is Shape.UNBOUNDED:
                 return verdicts.unbounded(first, signs != 0, first.run_out(signs))
-            return verdicts.runaway(first, first.moving & ~cleared, signs, j, () if ridges.any() else profile.stations)
+            path = profile.stations or [Station(0.0, foot.point, foot.value) for foot in trail.approach(site)]
+            return verdicts.runaway(first, first.moving & ~cleared, signs, j, () if ridges.any() else path)
         site = site.holding(ridges | (edges != 0))
 
     if not site.is_stationary or site.upward.size:
@@ -102,7 +103,7 @@ def _trace(site: Site, j: int, drift: np.ndarray, edge: float) -> Profile | np.n
         if is_unsettled and abs(drift[j]) < _DRIFTING:
             return Profile(Shape.UNBOUNDED if _has_run_far(site, j) else Shape.UNKNOWN, signs)
     # Rounding can hide the shape, and complete separation has many paths to one limit. The ascent has still seen it.
-    if drift[j] * sign > _DRIFTING and not any(walk.sign == sign for walk in falling):
+    if drift[j] * sign > _DRIFTING and (onset is None or falling[0].sign != sign):
         return Profile(Shape.LIMIT, np.sign(drift) * (np.abs(drift) > _DRIFTING))
     return otherwise
 

@@ -40,7 +40,7 @@ def maximise(objective: Objective, start: np.ndarray) -> Outcome | None:
         assert ascent is not None
         outcome = _settle(objective, ascent)
         for strategy in _RETRIES:
-            if outcome.cause is Cause.REGULAR:
+            if outcome.cause in (Cause.REGULAR, Cause.UNBOUNDED):
                 break
             outcome = _retry(objective, outcome, start, strategy, unit)
         return outcome
@@ -63,11 +63,11 @@ def _retry(objective: Objective, best: Outcome, start: np.ndarray, strategy: Str
         return best
     margin = 1e-6 * unit + 1e-9 * ascent.state.evaluation.magnitude
     gain, outcome, spent = ascent.state.evaluation.value - best.value, best, ascent.iterations
-    if gain > margin and best.cause is not Cause.UNBOUNDED:
+    if gain > margin:
         everything = np.ones(start.size, bool)
         sites = [Site.survey(objective, point, everything, unit, start) for point in (best.point, ascent.state.point)]
         margin += min(30 * max(site.noise for site in sites), unit)
-    if best.cause is Cause.UNKNOWN or (gain > margin and best.cause is not Cause.UNBOUNDED):
+    if best.cause is Cause.UNKNOWN or gain > margin:
         other = _settle(objective, ascent)
         spent, needed = other.iterations, margin if other.cause is Cause.UNKNOWN else -margin
         if other.cause is Cause.UNBOUNDED or other.value > best.value + needed:

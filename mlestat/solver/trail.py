@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlestat.solver.ascent import Ascent, climb
+from mlestat.solver.ascent import Ascent, Footprint, climb
 from mlestat.solver.newton import Strategy
 from mlestat.solver.objective import Objective
 from mlestat.solver.site import Site
@@ -26,11 +26,17 @@ class Trail:
         self.iterations, self.met_wall = self.iterations + ascent.iterations, ascent.met_wall
         return ascent.state.point
 
-    def late_drift(self, site: Site) -> np.ndarray:
-        """How far, in extents, each coordinate moved over the last steps, if those approached a limit."""
+    def approach(self, site: Site) -> list[Footprint]:
+        """The last steps that stand out from rounding, if they closed in as slowly as on a limit."""
         least, most = 10 * site.tolerance, max(1e-2 * site.unit, 1e4 * site.tolerance)
-        late = [foot for foot in self.footprints if max(least, ASYMPTOTIC * foot.decrement) < site.value - foot.value < most]
-        return (site.point - late[0].point) / site.extent if len(late) >= 3 else np.zeros(site.point.size)
+        is_late = lambda foot: max(least, ASYMPTOTIC * foot.decrement) < site.value - foot.value < most
+        late = list(filter(is_late, self.footprints))
+        return late if len(late) >= 3 else []
+
+    def late_drift(self, site: Site) -> np.ndarray:
+        """How far, in extents, each coordinate moved over the approach."""
+        approach = self.approach(site)
+        return (site.point - approach[0].point) / site.extent if approach else np.zeros(site.point.size)
 
     def late_growth(self, site: Site) -> np.ndarray:
         """The logs of the factors by which the coordinates grew over the last long run, if its gains kept coming."""

@@ -27,8 +27,11 @@ def kink(site: Site, kinked: np.ndarray, widths: np.ndarray) -> Outcome:
 
 
 def unbounded(site: Site, running: np.ndarray, end: np.ndarray) -> Outcome:
-    outcome = _outcome(Cause.UNBOUNDED, site, owners(site, running))
-    return replace(outcome, heading=site.objective.parameters.natural(end))
+    parameters = site.objective.parameters
+    heading, culprits = parameters.natural(end), owners(site, running)
+    if np.isfinite(heading).all():  # a covariance becomes singular in all its elements, not in one
+        culprits |= parameters.on_edge(heading)
+    return replace(_outcome(Cause.UNBOUNDED, site, culprits), heading=heading)
 
 
 def ridge(site: Site, culprits: np.ndarray, root: np.ndarray | None = None) -> Outcome:

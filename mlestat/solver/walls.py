@@ -14,7 +14,8 @@ from mlestat.solver.site import Site
 from mlestat.solver.trail import Trail
 from mlestat.solver.verdicts import Finding
 
-_WEIGHTS = 10.0 ** -np.arange(2, 13)
+# A heavy barrier first, or the path hugs the walls and crawls.
+_WEIGHTS = np.array([0.3, 0.1, 0.03, *10.0 ** -np.arange(2, 13)])
 _CLIFF = 1e5  # a sudden fall this deep is someone's stand-in for minus infinity
 
 
@@ -57,6 +58,8 @@ def _slide(site: Site, point: np.ndarray, trail: Trail) -> Contact | None:
         strategy = Strategy(patience=200, tolerance=weight / 1e3 / site.unit)
         ascent = climb(Objective(criterion, objective.parameters).evaluate, point, strategy, site.unit)
         if ascent is None or not ascent.state.decrement < weight:
+            if ascent is not None and weight > 0.02 * site.unit:
+                continue  # with several walls to a row, a heavy barrier can outweigh the likelihood
             break
         point, reached, stiffness = ascent.state.point, weight, np.abs(ascent.state.evaluation.hessian.diagonal())
         trail.iterations += ascent.iterations
