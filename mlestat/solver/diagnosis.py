@@ -35,11 +35,13 @@ def _examine(site: Site, trail: Trail) -> Finding:
         return verdicts.unknown(site)
     if (pole := poles.examine(site, trail)) is not None:
         return pole
-    if (higher := site.better_nearby()) is not None:
+    if site.is_stationary and (higher := site.better_nearby()) is not None:
         return higher
     if site.is_stationary and not site.suspects.any():
         return verdicts.regular(site)
     for examine in (walls.examine, kinks.examine):
         if (found := examine(site, trail)) is not None:
             return found
+    if not site.is_stationary and (higher := site.better_nearby()) is not None:
+        return higher
     return profiles.examine(site, trail)

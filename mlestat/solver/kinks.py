@@ -33,7 +33,7 @@ def examine(site: Site, trail: Trail) -> Finding | None:
             return higher
         if (level := _level_coordinates(top, scale)).any():
             return verdicts.ridge(top, verdicts.owners(top, level))
-        return verdicts.kink(top, kinked, scale)
+        return verdicts.kink(top, kinked, np.diag(scale))
     if top.value > site.value + 1e-3 * site.unit and site.is_better(top.point, top.value):
         return top.point
     return None
@@ -127,7 +127,7 @@ def _widths(site: Site) -> np.ndarray:
 
 
 def _kinked_coordinates(site: Site, candidates: np.ndarray) -> np.ndarray:
-    """Along which coordinates the criterion falls off on both sides in straight lines, or in jumps."""
+    """Along which coordinates the criterion falls off on both sides in straight lines, from a cusp, or in jumps."""
     kinked = np.zeros(site.point.size, bool)
     for j in np.flatnonzero(candidates):
         axis = np.eye(site.point.size)[j] * site.extent[j]
@@ -143,7 +143,7 @@ def _falls_straight(site: Site, direction: np.ndarray) -> bool:
         drop = site.value - site.objective.value(site.point + length * direction)
         if depth < drop < 10 * depth:
             at = site.objective.evaluate(site.point + length * direction)
-            return bool(abs(drop * (direction @ at.hessian @ direction)) < 0.2 * (at.gradient @ direction) ** 2)
+            return bool(-drop * (direction @ at.hessian @ direction) < 0.2 * (at.gradient @ direction) ** 2)
         near, far = (length, far) if drop <= depth else (near, length)
     return far < 1e3 and np.isfinite(site.objective.value(site.point + far * direction))
 
@@ -158,9 +158,9 @@ def _is_peak(site: Site, scale: np.ndarray) -> bool:
         mean = shares @ slopes / shares.sum()
         if np.linalg.norm(mean) < 1e-4:
             return True
-        gradient = site.objective.gradient(site.point + _NEAR * scale * mean / np.linalg.norm(mean))
-        slope = gradient * scale / site.unit
-        if not slope @ mean < 0.99 * mean @ mean:
+        beside = site.objective.evaluate(site.point + _NEAR * scale * mean / np.linalg.norm(mean))
+        slope = beside.gradient * scale / site.unit
+        if not (beside.is_finite and slope @ mean < 0.99 * mean @ mean):
             return False
         slopes = [*(old for old, share in zip(slopes, shares) if share > 0), slope]
     return False

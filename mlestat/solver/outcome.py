@@ -53,8 +53,9 @@ class Cause(Enum):
     UNBOUNDED = (
         Status.NO_MAXIMUM,
         "There is no maximum: the {criterion} grows without bound as {directions}. Typically a density closes in "
-        "on rows that it fits exactly, or lacks its normalising constant. Check the formula, keep the parameter "
-        "away from that limit with ml.bounded or fixed=, or look for a local maximum with starts=.",
+        "on rows that it fits exactly (a scale vanishes, a covariance becomes singular), or lacks its normalising "
+        "constant, or a parameter lacks its constraint. Check the formula, keep the parameter away from that "
+        "limit with ml.bounded or fixed=, or look for a local maximum with starts=.",
     )
     RIDGE = (
         Status.NOT_IDENTIFIED,
@@ -66,7 +67,8 @@ class Cause(Enum):
         Status.NOT_CONVERGED,
         "No maximum could be certified, and no cause was found; the trouble lies in {names}. Try a start nearer "
         "the answer or several with starts=, constrain the parameters to where the model is valid, and check "
-        "that the function is smooth and its derivatives are right.",
+        "that the function is smooth and stays finite: take logs with jax.nn.log_sigmoid, logcdf or logsumexp, "
+        "not of a probability that can round to 0 or 1.",
     )
 
     @property

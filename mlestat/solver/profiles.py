@@ -17,6 +17,7 @@ _DRIFTING = 0.05  # in extents, over the last steps of an ascent
 
 class Shape(Enum):
     PEAK = auto()
+    SPIKE = auto()  # a peak that is far blunter than its curvature at the very top says
     LEVEL = auto()
     LIMIT = auto()  # rises ever more slowly towards one end
     UNBOUNDED = auto()
@@ -37,12 +38,14 @@ def examine(first: Site, trail: Trail) -> Finding:
     while (waiting := site.suspects & ~cleared).any():
         drift, beside = trail.late_drift(site), _edges_beside(site, waiting)
         j = int(np.argmax(np.where(waiting, 1e3 * np.abs(beside) + np.abs(drift) + 1e-3 * _weakness(site), -1)))
-        profile = _trace(site, j, drift, beside[j])
+        profile = _trace(site, j, drift, beside[j], edges.any())
         if isinstance(profile, np.ndarray):
             return profile
         signs = profile.signs * site.suspects
         if profile.shape is Shape.UNKNOWN:
             return verdicts.unknown(first)
+        if profile.shape is Shape.SPIKE:
+            return verdicts.kink(first, site.suspects, first.root)
         if profile.shape is Shape.PEAK:
             cleared[j] = True
             continue
@@ -73,7 +76,7 @@ def examine(first: Site, trail: Trail) -> Finding:
     return verdicts.ridge(first, undetermined | verdicts.on_constraint(site, edges, undetermined).culprits, site.root)
 
 
-def _trace(site: Site, j: int, drift: np.ndarray, edge: float) -> Profile | np.ndarray:
+def _trace(site: Site, j: int, drift: np.ndarray, edge: float, is_on_edge: bool) -> Profile | np.ndarray:
     """The profile of one coordinate, or a higher point on it. `edge` is a side known to be level to its end."""
     sign = edge or np.sign(drift[j] if abs(drift[j]) > _DRIFTING / 5 else site.evaluation.gradient[j]) or 1.0
     walks, endings = [Walk(site, j, -sign)] if edge else [Walk(site, j, sign), Walk(site, j, -sign)], []
@@ -87,8 +90,12 @@ def _trace(site: Site, j: int, drift: np.ndarray, edge: float) -> Profile | np.n
     if len(falling) == 2:
         variance = site.root[j] @ site.root[j]
         ratios = [2 * variance * (site.value - end.last.value) / end.last.distance**2 for end in endings]
+        if max(ratios) < 1 / 3 and site.is_stationary and site.moving.all() and not site.null.size:
+            return Profile(Shape.SPIKE, still)
         return Profile(Shape.PEAK, still) if all(1 / 3 < ratio < 3 for ratio in ratios) else otherwise
 
+    if is_on_edge and not falling:
+        return otherwise  # the coordinate has lost its meaning there, however it drifted on the way
     onset = falling[0].onset() if falling else None
     if onset is not None:
         shape, station = onset

@@ -63,7 +63,7 @@ def _retry(objective: Objective, best: Outcome, start: np.ndarray, strategy: Str
         return best
     margin = 1e-6 * unit + 1e-9 * ascent.state.evaluation.magnitude
     gain, outcome, spent = ascent.state.evaluation.value - best.value, best, ascent.iterations
-    if gain > margin:
+    if best.cause is Cause.UNKNOWN or gain > margin:
         everything = np.ones(start.size, bool)
         sites = [Site.survey(objective, point, everything, unit, start) for point in (best.point, ascent.state.point)]
         margin += min(30 * max(site.noise for site in sites), unit)

@@ -149,13 +149,7 @@ class Site:
         step = np.where(np.isfinite(self.spread), np.minimum(1e-5 * self.spread, 1e-4 * self.extent), 0)
         step = np.maximum(step, 2 * self.objective.parameters.resolution(point)) * self.moving
         step = np.where(np.isfinite(step), step, 0) * _UNEVEN[np.arange(point.size) % _UNEVEN.size]
-        for stretch in (1.0, 1e2, 1e4):
-            values = np.array([self.objective.value(point + i * stretch * step) for i in range(-5, 6)])
-            # Where huge terms cancel, the values stand still between jumps, though the curvature says otherwise.
-            if np.sum(np.diff(values) == 0) < 5 or not np.any(stretch * step > 1e-7 * self.spread):
-                break
-            if np.any(100 * stretch * step > 1e-4 * self.extent):
-                break
+        values = np.array([self.objective.value(point + i * step) for i in range(-5, 6)])
         # Each side by itself, so that a kink or a wall at the point does not pass for noise.
         sides = [np.sqrt(np.mean(np.diff(side, 3) ** 2) / 20) for side in (values[:6], values[5:])]
         measured = min((side for side in sides if np.isfinite(side)), default=0.0)

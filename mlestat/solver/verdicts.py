@@ -21,9 +21,9 @@ def unknown(site: Site) -> Outcome:
     return _outcome(Cause.UNKNOWN, site, _irregular_elements(site, site.moving))
 
 
-def kink(site: Site, kinked: np.ndarray, widths: np.ndarray) -> Outcome:
+def kink(site: Site, kinked: np.ndarray, root: np.ndarray) -> Outcome:
     """With no curvature to invert, the root only gives the coordinates a scale, for the outer product of scores."""
-    return _outcome(Cause.KINK, site, owners(site, kinked), np.diag(widths))
+    return _outcome(Cause.KINK, site, owners(site, kinked), root)
 
 
 def unbounded(site: Site, running: np.ndarray, end: np.ndarray) -> Outcome:
