@@ -42,7 +42,7 @@ def examine(site: Site, trail: Trail) -> Finding | None:
 def _is_smooth_ahead(site: Site) -> bool:
     """Whether the slope holds over the beginning of a step, so that it was no kink that stopped the ascent."""
     gradient = site.evaluation.gradient
-    if site.null.size or not np.isfinite(site.spread).all():
+    if site.null.size or site.upward.size or not np.isfinite(site.spread).all():
         return False
     steps = 1e-3 * np.array([site.root @ (gradient @ site.root), gradient * site.spread**2 / site.unit])
     return all(abs(site.objective.gradient(site.point + step) @ step / (gradient @ step) - 1) < 0.1 for step in steps)

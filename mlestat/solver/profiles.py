@@ -66,7 +66,7 @@ def examine(first: Site, trail: Trail) -> Finding:
         return verdicts.unknown(first)
     if not ridges.any() and not edges.any():
         return verdicts.regular(site)
-    undetermined = verdicts.displaced(site, stations)
+    undetermined = verdicts.displaced(site, stations) | verdicts.unsteady(site, stations[:1])
     if straight.any():
         undetermined |= first.in_null_space(first.objective.parameters.jacobian(first.point))
     if ridges.any() and not undetermined.any():
@@ -86,7 +86,8 @@ def _trace(site: Site, j: int, drift: np.ndarray, edge: float, is_on_edge: bool)
             return endings[-1].last.point
     still, falling = np.zeros(site.point.size), [walk for walk, end in zip(walks, endings) if end.kind == "falls"]
     stations = [station for ending in endings for station in (ending.level, ending.last)]
-    otherwise = Profile(Shape.LEVEL if site.is_stationary else Shape.UNKNOWN, still, stations)
+    is_level = site.is_stationary and any(station.distance for station in stations)
+    otherwise = Profile(Shape.LEVEL if is_level else Shape.UNKNOWN, still, stations)
     if len(falling) == 2:
         variance = site.root[j] @ site.root[j]
         ratios = [2 * variance * (site.value - end.last.value) / end.last.distance**2 for end in endings]

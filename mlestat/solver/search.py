@@ -43,6 +43,8 @@ def maximise(objective: Objective, start: np.ndarray) -> Outcome | None:
             if outcome.cause in (Cause.REGULAR, Cause.UNBOUNDED):
                 break
             outcome = _retry(objective, outcome, start, strategy, unit)
+        if outcome.cause in (Cause.RIDGE, Cause.UNKNOWN):
+            outcome = _break_symmetry(objective, outcome, unit)
         return outcome
 
 
@@ -73,6 +75,17 @@ def _retry(objective: Objective, best: Outcome, start: np.ndarray, strategy: Str
         if other.cause is Cause.UNBOUNDED or other.value > best.value + needed:
             outcome = other
     return replace(outcome, iterations=best.iterations + spent)
+
+
+def _break_symmetry(objective: Objective, best: Outcome, unit: float) -> Outcome:
+    """Components that start alike can end as twins, on a ridge below the maximum. A start far off may part them."""
+    for start in scatter(best.point, best, objective.parameters.logarithmic, 2):
+        ascent = climb(objective.evaluate, start, Strategy(patience=100), unit)
+        if ascent is not None and ascent.state.certified and ascent.state.evaluation.value > best.value + 1e-3 * unit:
+            other = _settle(objective, ascent)
+            if other.cause is Cause.REGULAR:
+                return replace(other, iterations=best.iterations + other.iterations)
+    return best
 
 
 def _evaluate_only(objective: Objective, start: np.ndarray) -> Outcome | None:

@@ -61,7 +61,9 @@ class Site:
         if ascent is None:
             return site
         point, (root, eigenvalues) = self.point + basis @ ascent.state.point, ascent.state.curvature
-        site = replace(site, point=point, evaluation=self.objective.evaluate(point), root=basis @ root)
+        if not (evaluation := self.objective.evaluate(point)).is_finite:
+            return site
+        site = replace(site, point=point, evaluation=evaluation, root=basis @ root)
         return replace(site, upward=site.root[:, eigenvalues < 0], iterations=ascent.iterations)
 
     def moved_to(self, point: np.ndarray) -> "Site":

@@ -81,11 +81,25 @@ def owners(site: Site, coordinates: np.ndarray) -> np.ndarray:
 def displaced(site: Site, stations: Sequence[Station]) -> np.ndarray:
     """The elements that differ at some station by more than its lower criterion allows an estimable one."""
     parameters, moved = site.objective.parameters, _nobody(site)
-    estimate, errors = parameters.natural(site.point), np.linalg.norm(parameters.jacobian(site.point) @ site.root, axis=1)
+    estimate, errors = parameters.natural(site.point), _errors(site)
     for station in stations:
         allowed = 3 * np.sqrt(2 * (abs(site.value - station.value) + 10 * site.tolerance))
         moved |= np.abs(parameters.natural(station.point) - estimate) > allowed * errors
     return moved
+
+
+def unsteady(site: Site, stations: Sequence[Station]) -> np.ndarray:
+    """The elements whose standard error depends on the place on a ridge, like the means of twin components."""
+    changed = _nobody(site)
+    for station in stations:
+        there = site.moved_to(station.point)
+        if there.root.shape == site.root.shape and there.is_stationary:
+            changed |= np.abs(np.log(_errors(there) / _errors(site))) > 0.5
+    return changed
+
+
+def _errors(site: Site) -> np.ndarray:
+    return np.linalg.norm(site.objective.parameters.jacobian(site.point) @ site.root, axis=1)
 
 
 def _irregular_elements(site: Site, doubted: np.ndarray) -> np.ndarray:

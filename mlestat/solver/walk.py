@@ -46,6 +46,7 @@ class Walk:
         step, longest, reach = self._pace()
         is_noisy = site.noise > 1e-10 * site.unit + 100 * EPSILON * site.evaluation.magnitude
         path, peak, setbacks = [Station(0.0, site.point, site.value)], site.value, 0
+        usual_noise = site.noise
         while path[-1].distance < reach and setbacks < 6 and len(path) < _MOST_STATIONS:
             station = self._station(path, path[-1].distance + step)
             if station is None:
@@ -53,11 +54,10 @@ class Walk:
                 continue
             change = abs(station.value - peak)
             noise = site.noise_at(station.point) if is_noisy or change > site.tolerance else 0.0
-            if site.tolerance < change < 10 * noise:
-                if station.value > peak or not depth:
-                    break
-            elif change < 10 * noise and noise > 10 * site.noise:
-                break  # further out, rounding errors can stand still and pass for a rise
+            usual_noise = max(usual_noise, noise) if len(path) == 1 and is_noisy else usual_noise
+            if change < 10 * noise:
+                if noise > 10 * usual_noise and (station.value > peak or not depth):
+                    break  # further out, rounding errors can stand still and pass for a rise
             elif station.value < peak - max(site.tolerance, depth):
                 if peak == site.value:
                     return Ending("falls", station, path[-1])
