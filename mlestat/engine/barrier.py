@@ -36,7 +36,9 @@ def _edge(node: Node) -> tuple[Node, Node] | None:
         flipped = Node("derived", jnp.logical_not, (node,), node.shape, bool)
         for side, other in (node.inputs, node.inputs[::-1]):
             if side.name == "abs":  # two edges, with no kink halfway between them
-                return derive(lambda x, limit: (limit - x) * (limit + x), *side.inputs, other, shape=node.shape), flipped
+                return derive(
+                    lambda x, limit: (limit - x) * (limit + x), *side.inputs, other, shape=node.shape
+                ), flipped
         return derive(jnp.subtract, *node.inputs, shape=node.shape), flipped
     if node.name in _DOMAINS:
         position, limit = _DOMAINS[node.name]

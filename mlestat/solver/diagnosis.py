@@ -33,6 +33,8 @@ def diagnose(objective: Objective, ascent: Ascent) -> Outcome:
 def _examine(site: Site, trail: Trail) -> Finding:
     if not site.evaluation.is_finite:
         return verdicts.unknown(site)
+    if (limit := profiles.examine_approach(site, trail)) is not None:
+        return limit
     if (pole := poles.examine(site, trail)) is not None:
         return pole
     if site.is_stationary and (higher := site.better_nearby()) is not None:

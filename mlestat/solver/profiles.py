@@ -1,6 +1,7 @@
 """Ridges, limits and the edges of constraints, told apart by the profile of each suspect coordinate."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -30,10 +31,26 @@ class Profile(NamedTuple):
     stations: Sequence[Station] = ()  # other points on it that are about as high
 
 
-def examine(first: Site, trail: Trail) -> Finding:
+def examine_approach(site: Site, trail: Trail) -> Finding | None:
+    """A limit that rounding errors hide from any probe, but that the ascent was plainly heading for."""
+    if trail.has_turned_back or (seen := trail.last_clear_view(site)) is None:
+        return None
+    (view, run), trail.has_turned_back = seen, True
+    drift = (view.point - run[0].point) / view.extent * view.suspects
+    if not drift.any():
+        return None
+    leader, signs = int(np.argmax(np.abs(drift))), np.sign(drift) * (np.abs(drift) > 0.05 * np.abs(drift).max())
+    if not _ends_on_edge(view, signs):
+        return verdicts.runaway(view, view.moving, signs, leader, [Station(0.0, run[0].point, run[0].value)])
+    found = examine(view, trail, signs)
+    # On such an approach, the Newton decrement is the gain that is still to come.
+    return found if isinstance(found, np.ndarray) else replace(found, value=view.value + view.decrement)
+
+
+def examine(first: Site, trail: Trail, known_edges: np.ndarray | None = None) -> Finding:
     """Take the suspects in turn. One on a ridge or an edge is held, and the rest are looked at again."""
-    straight = _straight_ridges(first)
-    site, ridges, edges = first.holding(straight), straight.copy(), np.zeros(first.point.size)
+    straight, edges = _straight_ridges(first), np.zeros(first.point.size) if known_edges is None else known_edges
+    site, ridges = first.holding(straight | (edges != 0)), straight.copy()
     cleared, stations = np.zeros(first.point.size, bool), list[Station]()
     while (waiting := site.suspects & ~cleared).any():
         drift, beside = trail.late_drift(site), _edges_beside(site, waiting)

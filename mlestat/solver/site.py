@@ -144,7 +144,12 @@ class Site:
     @property
     def tolerance(self) -> float:
         """The smallest change of the criterion that is surely real."""
-        return 1e-9 * self.unit + 10 * self.noise
+        return 1e-9 * self.unit + 25 * self.noise
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether the criterion is a small difference of large terms."""
+        return self.noise > 1e-10 * self.unit + 100 * EPSILON * self.evaluation.magnitude
 
     def noise_at(self, point: np.ndarray) -> float:
         """The rounding error of the criterion, from its third differences over steps too short to see it bend."""
@@ -194,13 +199,13 @@ class Site:
         """A higher point along a direction of upward curvature: the way off a saddle."""
         for direction in self.upward.T[:3]:
             for length in (1.0, -1.0, 0.1, -0.1, 0.003, -0.003):
-                point = self.point + length * np.sqrt(self.unit) * direction
-                if self.is_better(point):
-                    return point
+                move = length * np.sqrt(self.unit) * direction
+                # Curvature that is only noise points far out, to where the values are nothing else.
+                is_wild = self.is_noisy and np.any(np.abs(move) > np.where(self.logarithmic, 2, self.extent / 4))
+                if not is_wild and self.is_better(self.point + move):
+                    return self.point + move
         return None
 
     def is_better(self, point: np.ndarray, value: float | None = None) -> bool:
         gain = (self.objective.value(point) if value is None else value) - self.value
         return gain > self.tolerance and gain > 10 * self.noise_at(point)
-
-

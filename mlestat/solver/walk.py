@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mlestat.numerics.arrays import EPSILON
 from mlestat.solver import newton
 from mlestat.solver.ascent import climb
 from mlestat.solver.newton import Strategy
@@ -44,7 +43,6 @@ class Walk:
         """Take growing steps, until the criterion has fallen by `depth` and by more than rounding."""
         site = self.site
         step, longest, reach = self._pace()
-        is_noisy = site.noise > 1e-10 * site.unit + 100 * EPSILON * site.evaluation.magnitude
         path, peak, setbacks = [Station(0.0, site.point, site.value)], site.value, 0
         usual_noise = site.noise
         while path[-1].distance < reach and setbacks < 6 and len(path) < _MOST_STATIONS:
@@ -53,8 +51,8 @@ class Walk:
                 step, setbacks = step / 4, setbacks + 1
                 continue
             change = abs(station.value - peak)
-            noise = site.noise_at(station.point) if is_noisy or change > site.tolerance else 0.0
-            usual_noise = max(usual_noise, noise) if len(path) == 1 and is_noisy else usual_noise
+            noise = site.noise_at(station.point) if site.is_noisy or change > site.tolerance else 0.0
+            usual_noise = max(usual_noise, noise) if len(path) == 1 and site.is_noisy else usual_noise
             if change < 10 * noise:
                 if noise > 10 * usual_noise and (station.value > peak or not depth):
                     break  # further out, rounding errors can stand still and pass for a rise
@@ -73,6 +71,9 @@ class Walk:
         """The first step, the longest, and the whole distance."""
         extent, spread = self.site.extent[self.coordinate], self.site.spread[self.coordinate]
         step = min(spread, extent / 25)
+        is_outward = self.sign * (self.site.point - self.site.origin)[self.coordinate] > 0
+        if self.site.is_noisy and is_outward and spread > extent / 10:
+            return step, np.inf, extent / 12  # errors that grow with the coordinate soon drown the criterion
         if not self.site.logarithmic[self.coordinate]:
             # With no curvature at all, nothing says in which units the coordinate is measured.
             return step, np.inf, extent * (1e9 if np.isinf(spread) else 4)
@@ -123,6 +124,8 @@ class Walk:
         for guess in guesses:
             guess[self.coordinate] = site.point[self.coordinate] + self.sign * distance
         value, point = max(((site.objective.value(guess), guess) for guess in guesses), key=lambda pair: pair[0])
+        if self._is_blurred(point):
+            return None
         if not others.any() or np.isinf(value):
             return Station(distance, point, value) if np.isfinite(value) else None
         ascent = climb(site.objective.over(point, others), point[others], _REFIT, site.unit)
@@ -132,6 +135,11 @@ class Walk:
         # An unfinished refit gives a lower bound, which can prove a rise but not a fall.
         unfinished = ascent.state.decrement > (site.value - value) / 100 > site.tolerance / 100
         return None if unfinished else Station(distance, point, value)
+
+    def _is_blurred(self, point: np.ndarray) -> bool:
+        """Whether the walk has come so near a constraint that the natural values no longer follow it."""
+        j, resolution = self.coordinate, self.site.objective.parameters.resolution
+        return bool(self.site.logarithmic[j] and resolution(point)[j] > max(1e-3, 2 * resolution(self.site.point)[j]))
 
 
 def _extrapolate(stations: list[Station], distance: float) -> np.ndarray:
