@@ -11,7 +11,7 @@ _EXTREME = np.log(1e40)  # much further, and powers of a parameter overflow in i
 
 
 def examine(site: Site, trail: Trail) -> Outcome | None:
-    if (extreme := _out_of_range(site, trail)).any():
+    if (extreme := _out_of_range(site)).any():
         return _running_off(site, extreme * site.log_size(site.point))
     pinned = _out_of_digits(site, trail)
     if not pinned.any() and site.noise < 1e-2 * site.unit:
@@ -32,13 +32,14 @@ def _running_off(site: Site, growth: np.ndarray) -> Outcome:
     return verdicts.unbounded(site, growth != 0, np.where(vanishing, 0.0, site.run_out(signs)))
 
 
-def _out_of_range(site: Site, trail: Trail) -> np.ndarray:
-    """The coordinates of extreme size that still gain by going further, by their slope or by their last run."""
+def _out_of_range(site: Site) -> np.ndarray:
+    """The coordinates of extreme size that still gain by going further."""
     size, gradient = site.log_size(site.point), site.evaluation.gradient
     outward = np.where(site.logarithmic, gradient, gradient * site.point) * np.sign(size)
     extreme, gaining = np.abs(size) > _EXTREME, outward > 1e-3 * site.unit
-    if (extreme & site.logarithmic & ~gaining).any():
-        gaining |= site.logarithmic & site.suspects & (trail.late_growth(site) * np.sign(size) > FAR)
+    for j in np.flatnonzero(extreme & site.logarithmic & ~gaining):  # out here the slope may have lost its digits
+        behind = site.objective.value(site.point - FAR * np.sign(size[j]) * np.eye(size.size)[j])
+        gaining[j] = site.suspects[j] and site.value - behind > 0.1 * FAR * site.unit
     return extreme & gaining
 
 

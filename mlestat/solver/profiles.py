@@ -88,9 +88,14 @@ def examine(first: Site, trail: Trail, known_edges: np.ndarray | None = None) ->
         undetermined |= first.in_null_space(first.objective.parameters.jacobian(first.point))
     if ridges.any() and not undetermined.any():
         undetermined = verdicts.owners(site, ridges)
-    if edges.any() and not (ridges.any() and _is_flat_off_edges(site, edges)):
-        return verdicts.on_constraint(site, edges, undetermined)
-    return verdicts.ridge(first, undetermined | verdicts.on_constraint(site, edges, undetermined).culprits, site.root)
+    if not edges.any():
+        return verdicts.ridge(first, undetermined, site.root)
+    outcome = verdicts.on_constraint(site, edges)
+    # An element can lose its meaning on an edge, as a component's mean does at a weight of zero.
+    culprits = outcome.culprits | undetermined
+    if (undetermined & ~outcome.culprits).any() and _is_flat_off_edges(site, edges):
+        return verdicts.ridge(first, culprits, site.root)
+    return replace(outcome, culprits=culprits)
 
 
 def _trace(site: Site, j: int, drift: np.ndarray, edge: float, is_on_edge: bool) -> Profile | np.ndarray:

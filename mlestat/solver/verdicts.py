@@ -57,16 +57,13 @@ def runaway(site: Site, doubted: np.ndarray, signs: np.ndarray, leader: int, pat
     return replace(outcome, heading=np.where(heading == outcome.estimate, np.nan, heading))
 
 
-def on_constraint(rest: Site, edges: np.ndarray, meaningless: np.ndarray) -> Outcome:
-    """`edges` has the signs in which the held coordinates reach their edges.
-
-    An element that has lost its meaning there, as a component's mean does at a weight of zero, is a culprit too.
-    """
+def on_constraint(rest: Site, edges: np.ndarray) -> Outcome:
+    """`edges` has the signs in which the held coordinates reach their edges."""
     rest = rest.polished()
     parameters, end = rest.objective.parameters, rest.run_out(edges)
     # A variance can vanish through plain coordinates as well, which only come close to zero.
     vanished = ~rest.logarithmic & (np.abs(end) < 1e-4 * rest.spread)
-    culprits = parameters.on_edge(parameters.natural(end)) | meaningless
+    culprits = parameters.on_edge(parameters.natural(end))
     culprits |= parameters.on_edge(parameters.natural(np.where(vanished & np.isfinite(rest.spread), 0.0, end)))
     outcome = _outcome(Cause.CONSTRAINT, rest, culprits if culprits.any() else owners(rest, edges != 0), rest.root)
     return replace(outcome, estimate=parameters.natural(end))
