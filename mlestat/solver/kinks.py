@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlestat.solver import verdicts
+from mlestat.solver import poles, verdicts
 from mlestat.solver.ascent import bfgs_update
 from mlestat.solver.objective import Objective
 from mlestat.solver.site import Site
@@ -27,6 +27,8 @@ def examine(site: Site, trail: Trail) -> Finding | None:
         trail.iterations += steps
         evaluation, candidates = site.objective.evaluate(point), site.moving
         top = replace(site, point=point, evaluation=evaluation) if evaluation.is_finite else site
+        if (pole := poles.examine(top, trail)) is not None:
+            return pole
     kinked = _kinked_coordinates(top, candidates)
     if kinked.any() and _is_peak(top, scale := _widths(top)):
         if (higher := _scan_jumps(top, kinked)) is not None:
@@ -82,6 +84,11 @@ def _climb_over_kinks(site: Site) -> tuple[np.ndarray, int]:
     while steps < 300 + 200 * point.size:
         direction, steps = inverse @ slope, steps + 1
         found = _search_line(objective, point, value, direction * scale, slope @ direction)
+        if found is None and steps == 1:  # jammed so hard against a kink that no step towards it gains anything
+            behind = point - 1e-3 * scale * slope / np.linalg.norm(slope)
+            if (back := objective.evaluate(behind)).is_finite:
+                point, value, slope = behind, float(back.value), back.gradient * scale
+                continue
         if found is None:
             break
         length, higher, gradient = found
@@ -90,7 +97,7 @@ def _climb_over_kinks(site: Site) -> tuple[np.ndarray, int]:
         point, value, slope = point + length * direction * scale, higher, gradient * scale
         if idle > 2 * point.size + 5 or np.abs(point).max() > 1e100:
             break
-    return point, steps
+    return (point if value > site.value else site.point), steps
 
 
 def _search_line(

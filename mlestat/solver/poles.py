@@ -38,8 +38,9 @@ def _out_of_range(site: Site) -> np.ndarray:
     outward = np.where(site.logarithmic, gradient, gradient * site.point) * np.sign(size)
     extreme, gaining = np.abs(size) > _EXTREME, outward > 1e-3 * site.unit
     for j in np.flatnonzero(extreme & site.logarithmic & ~gaining):  # out here the slope may have lost its digits
-        behind = site.objective.value(site.point - FAR * np.sign(size[j]) * np.eye(size.size)[j])
-        gaining[j] = site.suspects[j] and site.value - behind > 0.1 * FAR * site.unit
+        away = np.sign(size[j]) * np.eye(size.size)[j]
+        behind, ahead = (site.objective.value(site.point + length * away) for length in (-FAR, 0.5))
+        gaining[j] = site.value - behind > 0.1 * FAR * site.unit and not -np.inf < ahead < site.value
     return extreme & gaining
 
 

@@ -55,7 +55,7 @@ def examine(first: Site, trail: Trail, known_edges: np.ndarray | None = None) ->
     while (waiting := site.suspects & ~cleared).any():
         drift, beside = trail.late_drift(site), _edges_beside(site, waiting)
         j = int(np.argmax(np.where(waiting, 1e3 * np.abs(beside) + np.abs(drift) + 1e-3 * _weakness(site), -1)))
-        profile = _trace(site, j, drift, beside[j], edges.any())
+        profile = _trace(site, j, drift, beside[j], bool(edges.any()))
         if isinstance(profile, np.ndarray):
             return profile
         signs = profile.signs * site.suspects
