@@ -11,6 +11,8 @@ from mlestat.solver.diagnosis import diagnose
 from mlestat.solver.newton import Evaluation, Strategy
 from mlestat.solver.objective import Objective
 from mlestat.solver.outcome import Cause, Outcome
+from mlestat.solver.site import Site
+from mlestat.solver.trail import has_lingered
 
 # Each shape of trust region reaches maxima that the others miss.
 _RETRIES = (Strategy(spherical=True, radius=0.1, patience=500), Strategy(memory=0.9, radius=np.inf, patience=500))
@@ -38,14 +40,16 @@ def maximise(objective: Objective, start: np.ndarray) -> Outcome | None:
         assert ascent is not None
         outcome = _settle(objective, ascent)
         for strategy in _RETRIES:
-            if outcome.cause is Cause.REGULAR:
+            if outcome.cause in (Cause.REGULAR, Cause.UNBOUNDED):
                 break
             outcome = _retry(objective, outcome, start, strategy, unit)
+        if outcome.cause in (Cause.RIDGE, Cause.UNKNOWN):
+            outcome = _break_symmetry(objective, outcome, unit)
         return outcome
 
 
 def _settle(objective: Objective, ascent: Ascent) -> Outcome:
-    if not ascent.is_regular:
+    if not ascent.is_regular or has_lingered(ascent):
         return diagnose(objective, ascent)
     state = ascent.state
     point = newton.finish(state)
@@ -60,16 +64,28 @@ def _retry(objective: Objective, best: Outcome, start: np.ndarray, strategy: Str
     if ascent is None:
         return best
     margin = 1e-6 * unit + 1e-9 * ascent.state.evaluation.magnitude
-    gain, outcome = ascent.state.evaluation.value - best.value, best
-    spent = ascent.iterations
-    if best.cause is Cause.UNKNOWN or (gain > margin and best.cause is not Cause.UNBOUNDED):
+    gain, outcome, spent = ascent.state.evaluation.value - best.value, best, ascent.iterations
+    if best.cause is Cause.UNKNOWN or gain > margin:
+        everything = np.ones(start.size, bool)
+        sites = [Site.survey(objective, point, everything, unit, start) for point in (best.point, ascent.state.point)]
+        margin += min(30 * max(site.noise for site in sites), unit)
+    if best.cause is Cause.UNKNOWN or gain > margin:
         other = _settle(objective, ascent)
-        spent = other.iterations
-        if other.value > best.value - margin and (
-            other.cause is not Cause.UNKNOWN or other.value > best.value + margin
-        ):
+        spent, needed = other.iterations, margin if other.cause is Cause.UNKNOWN else -margin
+        if other.cause is Cause.UNBOUNDED or other.value > best.value + needed:
             outcome = other
     return replace(outcome, iterations=best.iterations + spent)
+
+
+def _break_symmetry(objective: Objective, best: Outcome, unit: float) -> Outcome:
+    """Components that start alike can end as twins, on a ridge below the maximum. A start far off may part them."""
+    for start in scatter(best.point, best, objective.parameters.logarithmic, 2):
+        ascent = climb(objective.evaluate, start, Strategy(patience=100), unit)
+        if ascent is not None and ascent.state.certified and ascent.state.evaluation.value > best.value + 1e-3 * unit:
+            other = _settle(objective, ascent)
+            if other.cause is Cause.REGULAR:
+                return replace(other, iterations=best.iterations + other.iterations)
+    return best
 
 
 def _evaluate_only(objective: Objective, start: np.ndarray) -> Outcome | None:
