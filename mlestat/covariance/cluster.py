@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from mlestat.covariance.cells import sum_by_labels
 from mlestat.covariance.kinds import Covariance, Meat, Robust
 from mlestat.engine.vectors import RowVectors, add_rows
 from mlestat.errors import InputError
 from mlestat.inputs.data import Data
 from mlestat.inputs.labels import encode, intersect, read_labels
 from mlestat.inputs.layout import listing
+from mlestat.inputs.parts import PartedData
 from mlestat.numerics.arrays import Array, namespace
 
 
@@ -46,17 +48,30 @@ class Cluster(Robust):
     copies: Array | None = None  # in a resample, how many distinct clusters each one stands for
 
     def bind(self, data: Data) -> "Cluster":
+        if isinstance(data, PartedData):
+            data.gather(lambda: [data.position(source, "ml.cluster") for source in self.labels], len(self.labels))
+            return self
         labels = [read_labels(data, source, "ml.cluster") for source in self.labels]
-        ways = [(codes, distinct.size) for distinct, codes in (encode(data.select(own)) for own in labels)]
+        return replace(self._grouped([data.select(own) for own in labels]), labels=labels)
+
+    def _grouped(self, labels: Sequence[np.ndarray]) -> "Cluster":
+        ways = [(codes, distinct.size) for distinct, codes in map(encode, labels)]
         if min(count for _, count in ways) < 2:
             raise InputError("ml.cluster finds all rows in one cluster, from which no variance can be estimated.")
         subsets = [subset for size in range(len(ways)) for subset in combinations(ways, size + 1)]
         signs = [(-1) ** (len(subset) + 1) for subset in subsets]
-        return replace(self, labels=labels, groupings=[intersect(subset) for subset in subsets], signs=signs)
+        return replace(self, groupings=[intersect(subset) for subset in subsets], signs=signs)
 
     def meat(self, vectors: RowVectors) -> Meat:
+        if not isinstance(vectors.data, PartedData):
+            return self._meat(vectors.totals(*self.groupings))
+        cells = sum_by_labels(vectors, self.labels)
+        grouped = self._grouped(cells.labels)
+        return grouped._meat([cells.within(*grouping) for grouping in grouped.groupings])
+
+    def _meat(self, sums: Sequence[Array]) -> Meat:
         matrix: Array = 0.0
-        for totals, factor in zip(vectors.totals(*self.groupings), self._factors()):
+        for totals, factor in zip(sums, self._factors()):
             matrix += (totals.T * factor) @ totals if np.ndim(factor) else factor * (totals.T @ totals)
         counts = [count for _, count in self.groupings[: len(self.labels)]]
         sizes = listing([f"{count:,}" for count in counts])

@@ -70,7 +70,7 @@ class Hac(Robust):
     def bind(self, data: Data) -> "Hac":
         if data.frequencies is not None:
             raise InputError("ml.hac needs one row for each period, so it cannot be used with frequencies=.")
-        if len(data.gather(None)) > 1:
+        if data.is_joint:
             raise InputError("ml.hac needs the rows in time order in one process, but several processes share them.")
         if self.bandwidth is not None and self.bandwidth > data.rows:
             raise InputError(f"ml.hac has {self.bandwidth - 1:g} lags, but there are only {data.rows:,} rows.")

@@ -4,14 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from mlestat.engine.mistakes import ONE_ROW
+from mlestat.engine.parted import PartedFunction
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.tracing import trace
 from mlestat.errors import InputError
-from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout
+from mlestat.inputs.parts import PartedData, read_data
+from mlestat.inputs.processes import jointly
 from mlestat.precision import require_float64
 
 
+@jointly
 def bind(
     function: Callable[[Any, Any], Any],
     role: str,
@@ -23,13 +26,15 @@ def bind(
 ) -> RowFunction:
     """Trace a function of one row, and check the columns that it reads."""
     require_float64()
-    rows = Data.read(data)
+    rows = read_data(data)
     traced = trace(function, layout, rows, role)
     read = list(traced.program.graph.columns)
     if not read and rows.length > 1:
         raise InputError(f"{role} does not use its row. Does it read the data from a closure? {ONE_ROW}")
-    function_of_rows = RowFunction(traced, rows.prepare(read, frequencies, weights, missing))
+    rows = rows.prepare(read, frequencies, weights, missing)
+    if isinstance(rows, PartedData):
+        return PartedFunction(traced, rows).agreed()
     # A failed derivative cannot be noticed and mended under a trace, so guard whatever has a branch.
     program = traced.program
     guarded = program.more_cautious if rows.is_traced and program.has_branches else None
-    return function_of_rows.using(guarded or program)
+    return RowFunction(traced._replace(program=guarded or program), rows)

@@ -6,24 +6,29 @@ it in tiles that fit the cache.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, zip_longest
+from threading import Semaphore
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlestat.engine.devices import Region, divide, is_card, room_on
+from mlestat.inputs.columns import take_rows
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array
+from mlestat.numerics.memory import ALIGNMENT, aligned_empty, release_pages
 from mlestat.numerics.threads import parallel_map
 
-_ALIGNMENT = 64  # bytes; XLA on the CPU reads such a buffer in place
 _KEPT_BYTES = 64 << 20  # of copied blocks, on the CPU
 _BLOCK_ELEMENTS, _BLOCK_ROWS = 1 << 20, 1 << 16
 _TILE_WORK, _TILE_ROWS = 1 << 17, 512
 _SHARED_WORK = 1 << 20  # less than this is not worth a second core
 _CARD_ELEMENTS, _CARD_ROWS = 1 << 27, 1 << 20
+_IN_FLIGHT = 2  # blocks on one card: one being sent while another is worked on
 
 
 class Cost(NamedTuple):
@@ -84,59 +89,66 @@ class Block:
         return jax.lax.fori_loop(0, (self.positions[0] + self.tile - 1) // self.tile, body, first)
 
 
-def current_device() -> Any:
-    device = jax.config.jax_default_device
-    return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
-
-
 class Blocks:
-    """On the CPU the user's memory is read in place, or copied a block at a time. A card gets the rows once."""
+    """On the CPU the user's memory is read in place, or copied a block at a time.
+
+    A card keeps as many blocks as it has room for, and is sent the others at each pass.
+    """
 
     def __init__(self, data: Data, columns: Sequence[int], cost: Cost) -> None:
-        self.data, self.device = data, current_device()
-        self._columns = [*(data.columns[position].values for position in columns), data.frequencies, data.weights]
-        self._on_cpu = self.device.platform == "cpu"
+        self.data = data
+        arrays = [*(data.columns[position].values for position in columns), data.frequencies, data.weights]
+        regions = divide(arrays, data, cost.work)
+        self._on_cpu = not is_card(regions[0].device)
         if self._on_cpu:
             self.tile = _power_of_two(min(_TILE_WORK // cost.work, _BLOCK_ELEMENTS // cost.held), 8, _TILE_ROWS)
             # An odd number of cache lines, or the columns of a transposed piece would evict each other.
             self.size = _power_of_two(_BLOCK_ELEMENTS // cost.read, 2 * self.tile, _BLOCK_ROWS) + 8
-            shares = min(data.rows * cost.work // _SHARED_WORK, data.rows // self.tile, 8)
-            count = max(-(-data.rows // self.size), shares)
-            count += count % 2 * (count > 1)
         else:
-            largest = _power_of_two(_CARD_ELEMENTS // cost.held, 8, _CARD_ROWS)
-            self.tile = self.size = min(largest, 4 ** math.ceil(math.log(max(data.rows, 1024), 4)))
-            count = -(-data.rows // self.size)
-        ends = [data.rows * i // count if self._on_cpu else min(i * self.size, data.rows) for i in range(count + 1)]
-        self._spans = list(pairwise(ends))
+            largest, rows = _power_of_two(_CARD_ELEMENTS // cost.held, 8, _CARD_ROWS), max(r.rows for r in regions)
+            self.tile = self.size = min(largest, 4 ** math.ceil(math.log(max(rows, 1024), 4)))
+        self._spans = [[(region, *span) for span in pairwise(self._ends(region, cost))] for region in regions]
         self._staged: dict[int, Block] = {}
-        self._room = _KEPT_BYTES if self._on_cpu else math.inf
+        self._room = {region.device: _KEPT_BYTES if self._on_cpu else room_on(region.device) for region in regions}
+        self._turns = {device: nullcontext() if self._on_cpu else Semaphore(_IN_FLIGHT) for device in self._room}
 
     def map(self, kernel: Callable[[Block], Array], per_row: bool = False) -> Iterator[np.ndarray]:
-        """The kernel's result on each block, in order."""
+        """The kernel's result on each block, under its device. For sums the devices take turns, to keep all busy."""
 
-        def run(span: tuple[int, int]) -> np.ndarray:
-            with jax.default_device(self.device):
-                result = np.asarray(kernel(self._staged.get(span[0]) or self._stage(*span)))
-            return result[: span[1] - span[0]] if per_row else result
+        def run(span: tuple[Region, int, int]) -> np.ndarray:
+            region, start, stop = span
+            with jax.default_device(region.device), self._turns[region.device]:
+                result = np.asarray(kernel(self._staged.get(start) or self._stage(*span)))
+            for column in region.columns:
+                release_pages(column)
+            return result[: stop - start] if per_row else result
 
-        return parallel_map(run, self._spans)
+        groups = self._spans if per_row else zip_longest(*self._spans)
+        return parallel_map(run, [span for group in groups for span in group if span])
 
-    def _stage(self, start: int, stop: int) -> Block:
+    def _ends(self, region: Region, cost: Cost) -> list[int]:
+        if not self._on_cpu:
+            return [*range(region.start, region.stop, self.size), region.stop]
+        count = max(
+            -(-region.rows // self.size), min(region.rows * cost.work // _SHARED_WORK, region.rows // self.tile, 8)
+        )
+        count += count % 2 * (count > 1)
+        return [region.start + region.rows * i // count for i in range(count + 1)]
+
+    def _stage(self, region: Region, start: int, stop: int) -> Block:
         """A block with fewer rows than a tile is filled with copies of its last, so it holds only real rows."""
-        rows: Any = slice(start, stop)
-        if stop - start < self.tile:
-            rows = np.arange(start, start + self.tile).clip(max=stop - 1)
-        if self.data.kept is not None:
-            rows = self.data.kept[rows]
-        pieces, offsets, copied = zip(*(self._piece(column, rows) for column in self._columns))
+        rows: Any = slice(start - region.origin, stop - region.origin)
+        if stop - start < self.tile or self.data.kept is not None:
+            rows = np.arange(start, max(stop, start + self.tile)).clip(max=stop - 1)
+            rows = (rows if self.data.kept is None else self.data.kept[rows]) - region.origin
+        pieces, offsets, copied = zip(*(self._piece(column, rows) for column in region.columns))
         *columns, frequencies, weights = pieces
         block = Block(columns, frequencies, weights, np.array([stop - start, *offsets]), self.size, self.tile)
         if not self._on_cpu:
-            block = jax.device_put(block, self.device)
-        if sum(copied) <= self._room:
+            block = jax.device_put(block, region.device)
+        if sum(copied) <= self._room[region.device]:
             self._staged[start] = block
-            self._room -= sum(copied)
+            self._room[region.device] -= sum(copied)
         return block
 
     def _piece(self, column: Array | None, rows: slice | np.ndarray) -> tuple[Piece | None, int, int]:
@@ -146,45 +158,32 @@ class Blocks:
         shape = column.shape[1:]
         if not isinstance(column, np.ndarray):
             array, offset = (column, rows.start) if isinstance(rows, slice) else (column[rows], 0)
-            return Piece(array, "rows", shape), offset, 0
+            return Piece(array, "rows", shape), offset, 0 if array is column else array.nbytes
         dtype = column.dtype if column.dtype.isnative and column.dtype.char != "g" else np.dtype(float)
         transposed = column.ndim > 1 and abs(column.strides[0]) < abs(column.strides[-1]) and shape[-1] > 1
-        length = self.size * math.prod(shape) + _ALIGNMENT
+        length = self.size * math.prod(shape) + ALIGNMENT
         if self._on_cpu and isinstance(rows, slice) and dtype == column.dtype and column.flags.c_contiguous:
             window = _window(column.reshape(-1), rows.start * math.prod(shape), rows.stop * math.prod(shape), length)
             if window is not None:
                 return Piece(window[0], "flat", shape), window[1], 0
-        part = column[rows] if isinstance(rows, slice) else _gather(column, rows)
+        part = column[rows] if isinstance(rows, slice) else take_rows(column, rows)
         if not self._on_cpu:
             array = np.ascontiguousarray(part.T if transposed else part, dtype)
-            return Piece(array, "transposed" if transposed else "rows", shape), 0, 0
-        buffer = _aligned_empty(length, dtype)
+            return Piece(array, "transposed" if transposed else "rows", shape), 0, array.nbytes
+        buffer = aligned_empty((length,), dtype)
         if transposed:
-            buffer = buffer[:-_ALIGNMENT].reshape(*shape[::-1], self.size)
+            buffer = buffer[:-ALIGNMENT].reshape(*shape[::-1], self.size)
             buffer[..., : len(part)] = part.T
         else:
             buffer[: part.size].reshape(part.shape)[...] = part
         return Piece(buffer, "transposed" if transposed else "flat", shape), 0, part.nbytes
 
 
-def _gather(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`take` is several times quicker than indexing, but would first copy an array that is not contiguous."""
-    if column.flags.c_contiguous:
-        return column.take(rows, axis=0)
-    return column.T.take(rows, axis=-1).T if column.flags.f_contiguous else column[rows]
-
-
 def _window(flat: np.ndarray, start: int, stop: int, length: int) -> tuple[np.ndarray, int] | None:
     """An aligned view of the given length that covers the elements, and their offset in it."""
     first = min(start, flat.size - length)
-    first -= (flat.ctypes.data + first * flat.itemsize) % _ALIGNMENT // flat.itemsize
+    first -= (flat.ctypes.data + first * flat.itemsize) % ALIGNMENT // flat.itemsize
     return (flat[first : first + length], start - first) if first >= 0 and first + length >= stop else None
-
-
-def _aligned_empty(length: int, dtype: np.dtype) -> np.ndarray:
-    memory = np.empty(length * dtype.itemsize + _ALIGNMENT, np.uint8)
-    offset = -memory.ctypes.data % _ALIGNMENT
-    return memory[offset : offset + length * dtype.itemsize].view(dtype)
 
 
 def _power_of_two(number: int, least: int, most: int) -> int:

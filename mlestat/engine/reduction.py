@@ -46,8 +46,10 @@ def from_features(graph: Graph) -> Graph:
 def reduce(function: Any, features: Sequence[Node]) -> Reduction | None:
     """`function` gives each row's features. None if any is not finite."""
     with np.errstate(all="ignore"):
-        own = [_summarise(part) for part in function.parts()]
-        count, mass, mean, scatter = fold(_merge, [part for parts in function.data.gather(own) for part in parts])
+        summaries = function.data.gather(lambda: fold(_merge, map(_summarise, function.parts()), None), "reduction")
+        summary = fold(_merge, filter(None, summaries), None)
+    assert summary is not None
+    count, mass, mean, scatter = summary
     if not np.isfinite(scatter).all():
         return None
     spread = np.sqrt(np.maximum(scatter.diagonal(), 0) / mass)
@@ -70,8 +72,8 @@ def _summarise(part: Any) -> _Scatter:
     first.data = replace(first.data, frequencies=None)
     origin = first.sum(_sums, anywhere, np.zeros(graph.output.size))[0]
     total, products = part.sum(_sums, anywhere, origin)
-    shift, scale = total / data.nobs, data.weight_scale
-    return _Scatter(data.nobs, data.nobs * scale, origin + shift, (products - np.outer(total, shift)) * scale)
+    shift = total / data.mass
+    return _Scatter(data.nobs, data.mass, origin + shift, products - np.outer(total, shift))
 
 
 def _sums(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Array, Array]:
@@ -80,7 +82,9 @@ def _sums(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Array, 
     return weighted.sum(axis=1), weighted @ values.T
 
 
-def _merge(one: _Scatter, other: _Scatter) -> _Scatter:
+def _merge(one: _Scatter | None, other: _Scatter) -> _Scatter | None:
+    if one is None:
+        return other
     mass, gap = one.mass + other.mass, other.mean - one.mean
     between = np.outer(gap, gap) * one.mass * other.mass / mass
     return _Scatter(

@@ -1,8 +1,8 @@
 """A traced function bound to its data: the one place where kernels meet blocks."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlestat.engine import kernels, reduction
-from mlestat.engine.blocks import Blocks
+from mlestat.engine.blocks import Block, Blocks
+from mlestat.engine.devices import current_device
 from mlestat.engine.graph import DATA, Graph, ancestry, evaluate
-from mlestat.engine.program import Program
+from mlestat.engine.program import Kernel, Program
 from mlestat.engine.rules import LOOKUP
 from mlestat.engine.tracing import Trace
 from mlestat.inputs.data import Data
@@ -31,6 +32,7 @@ class RowFunction:
     def __init__(self, traced: Trace, data: Data) -> None:
         self.traced, self.data = traced, data
         self.program = traced.program
+        self._placed: dict[Any, list[Array]] = {}
 
     @property
     def key(self) -> Hashable:
@@ -42,11 +44,11 @@ class RowFunction:
 
     def alongside(self, traced: Trace) -> "RowFunction":
         """Another function on the same rows."""
-        return RowFunction(traced, self.data)
+        return type(self)(traced, self.data)
 
     def using(self, program: Program) -> "RowFunction":
         """The same function, differentiated in another way."""
-        return RowFunction(self.traced._replace(program=program), self.data)
+        return self.alongside(self.traced._replace(program=program))
 
     def kept_columns(self) -> dict[int, Array]:
         """The columns that are read, by position."""
@@ -58,8 +60,7 @@ class RowFunction:
 
     def variant(self, transform: Callable[[Graph], Graph], *constants: Array) -> "RowFunction":
         """A function built from this one, on the same blocks. The transform appends the new constants' nodes."""
-        traced = self.traced._replace(constants=[*self.traced.constants, *constants])
-        variant = RowFunction(traced, self.data)
+        variant = self.alongside(self.traced._replace(constants=[*self.traced.constants, *constants]))
         variant.program = self.program.variant(transform)
         if not self.data.is_traced:
             variant.blocks = self.blocks
@@ -99,9 +100,10 @@ class RowFunction:
     def blocks(self) -> Blocks:
         return Blocks(self.data, list(self.program.graph.columns), self.program.cost)
 
-    @cached_property
-    def _constants(self) -> list[Array]:
-        return [jax.device_put(constant, self.blocks.device) for constant in self.traced.constants]
+    def _run(self, compiled: Kernel, arguments: Sequence[Array], block: Block) -> Array:
+        if (device := current_device()) not in self._placed:
+            self._placed[device] = [jax.device_put(constant, device) for constant in self.traced.constants]
+        return compiled.run(self._placed[device], block, *arguments)
 
     def release(self) -> None:
         """Free the staged blocks, which a finished fit should not hold on to."""
@@ -111,16 +113,15 @@ class RowFunction:
         """A kernel's results, added over all rows."""
         if self.data.is_traced:
             return self._whole(kernel, *arguments)
-        compiled, constants = self.program.kernel(kernel), self._constants
-        results = self.blocks.map(lambda block: compiled.run(constants, block, *arguments))
+        compiled = self.program.kernel(kernel)
+        results = self.blocks.map(partial(self._run, compiled, arguments))
         return compiled.unpack(sum(results, next(results)), arguments)
 
     def each(self, kernel: Callable[..., Any], *arguments: Array) -> Iterator[np.ndarray]:
         """A kernel's result for each row, a block at a time."""
         if self.data.is_traced:
             return iter([self._whole(kernel, *arguments)])
-        compiled, constants = self.program.kernel(kernel, per_row=True), self._constants
-        return self.blocks.map(lambda block: compiled.run(constants, block, *arguments), per_row=True)
+        return self.blocks.map(partial(self._run, self.program.kernel(kernel, per_row=True), arguments), per_row=True)
 
     def _whole(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
         data = self.data
@@ -154,9 +155,9 @@ class RowFunction:
         assert whole is not None
         return whole
 
-    def digests(self) -> dict[str, np.ndarray]:
+    def digests(self, earlier_rows: int = 0) -> dict[str, np.ndarray]:
         """For each column that is read, a sum of each entry over the kept rows, weighted by their order."""
-        weights = np.sin(np.arange(self.data.rows) ** 1.5 + 1) * self.data.factors
+        weights = np.sin((earlier_rows + np.arange(self.data.rows)) ** 1.5 + 1) * self.data.factors
         columns = {self.data.columns[i].name: np.asarray(values) for i, values in self.kept_columns().items()}
         return {name: weights @ values.reshape(len(values), -1) for name, values in columns.items()}
 
@@ -186,7 +187,7 @@ class RowFunction:
         index = data.select(np.arange(data.length))[position]
         row = [np.asarray(data.columns[i].values[index], node.dtype) for i, node in graph.columns.items()]
         for lookup in lookups:
-            given = graph.given(self._constants, jnp.asarray(parameters), row)
+            given = graph.given(jax.tree.map(jnp.asarray, self.traced.constants), jnp.asarray(parameters), row)
             found, table, *indices = evaluate([lookup, *lookup.inputs], given)
             if np.isnan(found).any() and not np.isnan(table).any():
                 behind = ancestry(node for node in lookup.inputs[1:] if node.depends & DATA)

@@ -17,7 +17,7 @@ class RowSum(Criterion):
     function: RowFunction
 
     def __post_init__(self) -> None:
-        self.rows = self.function.data.nobs
+        self.rows, self.is_streamed = self.function.data.nobs, self.function.data.is_streamed
 
     def evaluate(self, natural: Array) -> Evaluation:
         (value, magnitude), gradient, hessian = self.function.derivatives(kernels.hessian, natural)
@@ -56,7 +56,7 @@ class Total(Criterion):
     name = "penalised log-likelihood"
 
     def __post_init__(self) -> None:
-        self.rows = self.likelihood.rows
+        self.rows, self.is_streamed = self.likelihood.rows, self.likelihood.is_streamed
 
     def evaluate(self, natural: Array) -> Evaluation:
         return self._add(self.likelihood.evaluate(natural), self.bonus.evaluate(natural))

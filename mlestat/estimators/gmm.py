@@ -13,12 +13,14 @@ from mlestat.estimators.common import fit_problem
 from mlestat.estimators.conditions import MomentProblem
 from mlestat.estimators.distances import Conditions
 from mlestat.inputs.parameters import Parameters
+from mlestat.inputs.processes import jointly
 from mlestat.numerics.arrays import Array, is_traced, namespace
 from mlestat.results.fit import Fit
 
 _WEIGHTINGS = ("iterated", "two_step", "cue")
 
 
+@jointly
 def gmm(
     conditions: Callable[[Any, Any], Any],
     data: Any,

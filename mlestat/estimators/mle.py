@@ -10,9 +10,11 @@ from mlestat.estimators.common import fit_problem
 from mlestat.estimators.likelihood import Likelihood
 from mlestat.estimators.penalties import as_penalty
 from mlestat.inputs.parameters import Parameters
+from mlestat.inputs.processes import jointly
 from mlestat.results.fit import Fit
 
 
+@jointly
 def mle(
     loglik: Callable[[Any, Any], Any],
     data: Any,

@@ -19,6 +19,7 @@ from mlestat.estimators.conditions import MomentProblem
 from mlestat.estimators.gmm import pose
 from mlestat.inputs.layout import Layout
 from mlestat.inputs.parameters import Parameters
+from mlestat.inputs.processes import jointly
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.support import Support
 from mlestat.results.fit import Fit
@@ -62,6 +63,7 @@ class _Moments(MomentProblem):
     title = "Method of moments"
 
 
+@jointly
 def moments(
     statistic: Statistic,
     mean: Callable[[Any], Any] | IntegratedMean | SimulatedMean,

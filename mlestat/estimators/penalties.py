@@ -151,7 +151,8 @@ def _is_canonical(function: RowFunction, natural: np.ndarray, basis: np.ndarray)
 
     Nothing says which entries are the response. In a model with a canonical link, these are.
     """
-    data = next(function.parts()).data
+    data = function.sample(20_000).data
+    data.require_in_memory('penalty="firth" without cov=ml.expected')
     chosen = data.select(np.arange(data.length))[np.linspace(0, data.rows - 1, min(data.rows, 20_000)).astype(int)]
     columns = {i: np.asarray(data.columns[i].values)[chosen] for i in function.program.graph.columns}
 

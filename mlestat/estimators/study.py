@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlestat.engine.binding import bind
-from mlestat.engine.blocks import current_device
+from mlestat.engine.devices import current_device
 from mlestat.engine.program import COMPILER_OPTIONS
 from mlestat.engine.simulation import make_key, require_count
 from mlestat.engine.tracing import flatten_result
@@ -115,7 +115,7 @@ class _Trial:
 
     def _alone(self, data: Any) -> tuple[Array, Array]:
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), jax.default_device(current_device()):  # not jointly
                 result = self.estimator(data)
         except (EstimationError, InputError):
             return np.nan, np.nan

@@ -16,7 +16,7 @@ import numpy as np
 
 from mlestat.covariance.kinds import Covariance
 from mlestat.covariance.units import Units
-from mlestat.engine.blocks import current_device
+from mlestat.engine.devices import current_device
 from mlestat.engine.program import COMPILER_OPTIONS
 from mlestat.errors import InputError
 from mlestat.fitting import host, traced

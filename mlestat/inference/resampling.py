@@ -11,7 +11,7 @@ from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.hac import Hac
 from mlestat.covariance.kinds import Covariance, Observed
 from mlestat.covariance.units import BlockUnits, Units
-from mlestat.engine.blocks import current_device
+from mlestat.engine.devices import current_device
 from mlestat.engine.simulation import Simulator, make_key, require_count, resimulator
 from mlestat.errors import InputError
 from mlestat.fitting.batch import Members, Slab, member_problem

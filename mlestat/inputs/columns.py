@@ -11,8 +11,10 @@ import numpy as np
 
 from mlestat.errors import InputError
 from mlestat.inputs import tables
+from mlestat.inputs.shards import own_rows
 from mlestat.inputs.trees import Outline, flatten
-from mlestat.numerics.arrays import Array
+from mlestat.numerics.arrays import Array, is_traced
+from mlestat.numerics.memory import mapped_file, release_pages
 from mlestat.numerics.threads import parallel_map
 
 _SCAN_ELEMENTS = 1 << 20
@@ -56,8 +58,25 @@ class Column:
                 f"Column {self.name!r} holds categories, which can only index an array, as in effects[category]. "
                 "To compare or compute with it, make indicator columns first."
             )
-        flaw = self.flaw or f"holds {_describe_type(self.source.dtype)}, where real numbers are needed. {_CONVERT}"
-        return InputError(f"Column {self.name!r} {flaw}")
+        return InputError(f"Column {self.name!r} {self.describe_flaw()}")
+
+    def describe_flaw(self) -> str:
+        return self.flaw or f"holds {_describe_type(self.source.dtype)}, where real numbers are needed. {_CONVERT}"
+
+    def rows_where(self, test: Callable[[Array], Array]) -> np.ndarray:
+        """The rows in which any entry meets a test, found without a large copy."""
+        values = self.values
+        step = _scan_rows(values) if isinstance(values, np.ndarray) else len(values)
+
+        def scan(start: int) -> np.ndarray:
+            found = test(values[start : start + step]).any(axis=tuple(range(1, values.ndim)))
+            release_pages(values)
+            return np.asarray(found)
+
+        return np.concatenate([scan(start) for start in range(0, len(values), step)])
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return take_rows(self.values, rows) if isinstance(self.values, np.ndarray) else np.asarray(self.values[rows])
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
         """The values as labels of any type, and which of them are missing."""
@@ -70,7 +89,19 @@ class Column:
         return labels, missing | (labels != labels)
 
 
-def read_columns(data: Any) -> tuple[Outline, list[Column]]:
+def take_rows(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`take` is several times quicker than indexing, but would first copy an array that is not contiguous."""
+    if len(rows) > 1 and np.ptp(rows) * (values.size // len(values)) > 4 * _SCAN_ELEMENTS and mapped_file(values):
+        return np.concatenate([take_rows(values, half) for half in np.array_split(rows, 2)])
+    if values.flags.c_contiguous:
+        taken = values.take(rows, axis=0)
+    else:
+        taken = values.T.take(rows, axis=-1).T if values.flags.f_contiguous else values[rows]
+    release_pages(values)
+    return taken
+
+
+def read_columns(data: Any, may_be_empty: bool = False) -> tuple[Outline, list[Column]]:
     """The columns of an array, a pytree of arrays or a table, which must be equally long."""
     table = tables.as_table(data)
     if tables.is_frame(table):
@@ -79,6 +110,8 @@ def read_columns(data: Any) -> tuple[Outline, list[Column]]:
         data = {name: data[name] for name in data.dtype.names}
     outline, names, leaves = flatten(data, "data")
     columns = [read_column(name, leaf) for name, leaf in zip(names, leaves)]
+    if may_be_empty and not any(column.shape[0] for column in columns):
+        return outline, columns
     if not columns:
         raise InputError("The data hold no columns.")
     first = columns[0]
@@ -149,6 +182,8 @@ def _read_frame(name: str, frame: Any) -> Column:
 def _read_array(name: str, leaf: Any) -> Column:
     if hasattr(leaf, "toarray"):
         raise InputError(f"{name!r} is a sparse matrix. Make it dense with toarray(), or pass integer codes.")
+    if isinstance(leaf, jax.Array) and not is_traced(leaf) and leaf.ndim and len(leaf.sharding.device_set) > 1:
+        leaf = own_rows(name, leaf)
     try:
         array = leaf if _stays_as_it_is(leaf) else np.asarray(leaf)
     except ValueError:
@@ -168,7 +203,7 @@ def _read_array(name: str, leaf: Any) -> Column:
 def _stays_as_it_is(leaf: Any) -> bool:
     if isinstance(leaf, jax.core.Tracer) or np.ma.is_masked(leaf):
         return True
-    return isinstance(leaf, jax.Array) and any(device.platform != "cpu" for device in leaf.devices())
+    return isinstance(leaf, jax.Array) and [device.platform for device in leaf.devices()] != ["cpu"]
 
 
 def _read_objects(name: str, array: np.ndarray) -> Column:
@@ -197,13 +232,17 @@ def _describe_type(dtype: Any) -> str:
     return words.get(kind, f"{dtype} values")
 
 
+def _scan_rows(values: np.ndarray) -> int:
+    return max(_SCAN_ELEMENTS * len(values) // max(values.size, 1), 1)
+
+
 def _checksum(values: Array) -> np.ndarray:
     """Sums of short runs, weighted by position so that a shuffle shows: one read, and no large copy."""
     if not isinstance(values, np.ndarray):
         return np.asarray(values.sum())
     if values.flags.forc:
         values = values.ravel("K")
-    step = max(_SCAN_ELEMENTS * len(values) // max(values.size, 1), 1)
+    step = _scan_rows(values)
 
     def weigh(flat: np.ndarray) -> np.ndarray:
         whole = flat.size - flat.size % _RUN.size
@@ -214,6 +253,8 @@ def _checksum(values: Array) -> np.ndarray:
         with np.errstate(all="ignore"):
             sums = weigh(flat)
             # Missing values may be dropped, and must not hide a change in the others.
-            return sums if np.isfinite(sums).all() else np.append(weigh(np.nan_to_num(flat)), np.nan)
+            sums = sums if np.isfinite(sums).all() else np.append(weigh(np.nan_to_num(flat)), np.nan)
+        release_pages(values)
+        return sums
 
     return np.concatenate([[], *parallel_map(scan, range(0, len(values), step))])

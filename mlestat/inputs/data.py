@@ -1,9 +1,9 @@
 """The rows that enter an estimate, with their weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,27 @@ from mlestat.inputs.trees import Outline
 from mlestat.numerics.arrays import Array, is_traced, namespace, under_transformation
 
 T = TypeVar("T")
+
+
+class Screen(NamedTuple):
+    """What decides whether a row is valid, and whether it counts."""
+
+    read: Sequence[int]
+    options: Mapping[str, Any]  # frequencies and weights, as given
+    missing: str
+
+    @classmethod
+    def of(cls, read: Sequence[int], frequencies: Any, weights: Any, missing: str) -> "Screen":
+        if missing not in ("raise", "drop"):
+            raise InputError(f'missing must be "raise" or "drop", not {missing!r}.')
+        given = {"frequencies": frequencies, "weights": weights}
+        return cls(read, {option: source for option, source in given.items() if source is not None}, missing)
+
+    def no_rows_left(self, dropped: int) -> InputError:
+        if not self.options:
+            return InputError("No rows are left once those with missing values are dropped.")
+        rows = "all that miss no value" if dropped else "all of them"
+        return InputError(f"No rows are left: {' or '.join(self.options)} is zero in {rows}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +52,8 @@ class Data:
     dropped: np.ndarray | None = None  # which rows miss a value
     is_part: bool = False  # whether the rows that are not kept belong to other groups
     is_traced: bool = False  # whether the fit runs under jit, vmap or grad
+    is_streamed: bool = False  # whether each pass reads the rows anew, which costs more than any derivative
+    start: int | None = None  # for a stretch of a stream, the number of its first row
 
     @classmethod
     def read(cls, data: Any) -> "Data":
@@ -60,9 +83,20 @@ class Data:
     def require_in_memory(self, purpose: str) -> None:
         """Refuses what needs all rows at once, if they come in parts."""
 
-    def gather(self, own: T) -> list[T]:
-        """A result from each of the processes that share the rows."""
-        return [own]
+    def rescaled(self, scale: float) -> "Data":
+        """With the sampling weights, as they were given, over this scale."""
+        if self.weights is None:
+            return self
+        return replace(self, weights=self.weights * (self.weight_scale / scale), weight_scale=scale)
+
+    def gather(self, compute: Callable[[], T], step: Any = None) -> list[T]:
+        """The result in each of the processes that share the rows. All raise if one does, or if `step` differs."""
+        return [compute()]
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether other processes hold some of the rows."""
+        return False
 
     @property
     def length(self) -> int:
@@ -80,6 +114,15 @@ class Data:
         return total if is_traced(total) else round(float(total))
 
     @property
+    def mass(self) -> float:
+        """The sum of the factors."""
+        return self.nobs if self.weights is None else float(self.factors.sum())
+
+    @property
+    def dropped_rows(self) -> int:
+        return 0 if self.dropped is None else int(self.dropped.sum())
+
+    @property
     def factors(self) -> Array:
         """Frequency times sampling weight, for each kept row."""
         return math.prod(self.select(factor) for factor in (self.frequencies, self.weights) if factor is not None)
@@ -91,15 +134,16 @@ class Data:
         """The number of observations, and what became of the user's rows."""
         remarks = [f"from {self.rows:,} rows with frequencies"] * (self.frequencies is not None)
         remarks += ["with sampling weights"] * (self.weights is not None)
-        if self.dropped is not None:
-            remarks.append(f"after dropping {self.dropped.sum():,} with missing values")
+        if self.dropped_rows:
+            remarks.append(f"after dropping {self.dropped_rows:,} with missing values")
         return ", ".join([f"{self.nobs:,}", *remarks])
 
     def describe_rows(self, mask: np.ndarray) -> str:
         """`3 of 500 rows (17, 18 and 40)`, for a mask over the kept rows, in the user's numbering."""
-        positions = self.select(np.arange(self.length))[mask]
+        positions = self.select(np.arange(self.length))[mask] + (self.start or 0)
+        among = f"{self.rows:,}" if self.start is None else f"the first {self.start + self.length:,}"
         label = "row" if positions.size == 1 else "rows"
-        return f"{positions.size:,} of {self.rows:,} rows ({label} {listing(positions, 5)})"
+        return f"{positions.size:,} of {among} rows ({label} {listing(positions, 5)})"
 
     def column(self, source: Any, option: str) -> Column:
         """The one-dimensional column that an option gives as an array, or by name."""
@@ -116,31 +160,32 @@ class Data:
 
     def prepare(self, read: Sequence[int], frequencies: Any, weights: Any, missing: str) -> "Data":
         """Check the columns that the function reads, attach the weights and leave out rows that do not count."""
-        if missing not in ("raise", "drop"):
-            raise InputError(f'missing must be "raise" or "drop", not {missing!r}.')
-        given = {"frequencies": frequencies, "weights": weights}
-        options = {option: self.column(source, option) for option, source in given.items() if source is not None}
-        used = [*(self.columns[i] for i in read), *options.values()]
-        if is_traced(*(column.source for column in used)):
+        screen = Screen.of(read, frequencies, weights, missing)
+        options = self._options(screen)
+        if is_traced(*(column.source for column in [*(self.columns[i] for i in read), *options.values()])):
             return self._prepare_unseen(read, options, missing)
-        dropped = None
-        for column in used:
-            absent = self._absent(column, missing)
+        data = self.screened(screen, options)
+        if not data.rows:
+            raise screen.no_rows_left(data.dropped_rows)
+        return data if data.weights is None else data.with_factors(data.frequencies, data.weights)
+
+    def screened(self, screen: Screen, options: Mapping[str, Column] | None = None) -> "Data":
+        """`prepare` for a part, which may be left without rows, and whose weights keep their scale."""
+        options, dropped = options or self._options(screen), None
+        for column in [*(self.columns[i] for i in screen.read), *options.values()]:
+            absent = self._absent(column, screen.missing)
             if absent is not None:
                 dropped = absent if dropped is None else dropped | absent
         if not options and dropped is None:
             return self
-
-        factors = {option: self._factors(option, column) for option, column in options.items()}
+        factors: dict[str, Any] = {option: self._factors(option, column) for option, column in options.items()}
         counted = np.ones(self.length, bool) if dropped is None else ~dropped
-        if not counted.any():
-            raise InputError("No rows are left once those with missing values are dropped.")
-        for option, factor in factors.items():
+        for factor in factors.values():
             counted &= factor > 0
-            if not counted.any():
-                raise InputError(f"No rows are left: {option} is zero in all of them.")
-        data = replace(self, kept=None if counted.all() else np.flatnonzero(counted), dropped=dropped)
-        return data.with_factors(factors.get("frequencies"), factors.get("weights"))
+        return replace(self, kept=None if counted.all() else np.flatnonzero(counted), dropped=dropped, **factors)
+
+    def _options(self, screen: Screen) -> dict[str, Column]:
+        return {option: self.column(source, option) for option, source in screen.options.items()}
 
     def _prepare_unseen(self, read: Sequence[int], options: Mapping[str, Column], missing: str) -> "Data":
         """Traced values cannot be refused, so bad ones become NaN, and dropped rows get a frequency of zero."""
@@ -180,8 +225,7 @@ class Data:
             return None if np.isfinite(column.checksum).all() else self._find_absent(column, values, missing)
 
     def _find_absent(self, column: Column, values: Array, missing: str) -> np.ndarray | None:
-        xp, axes = namespace(values), tuple(range(1, values.ndim))
-        infinite, absent = (np.asarray(test(values).any(axis=axes)) for test in (xp.isinf, xp.isnan))
+        infinite, absent = (column.rows_where(test) for test in (namespace(values).isinf, namespace(values).isnan))
         if infinite.any():
             raise InputError(
                 f"Column {column.name!r} is infinite in {self.describe_rows(infinite)}. Correct those values. "

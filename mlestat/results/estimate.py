@@ -11,6 +11,7 @@ import numpy as np
 
 from mlestat.covariance.kinds import Meat, Variance
 from mlestat.engine.binding import bind
+from mlestat.engine.devices import current_device
 from mlestat.engine.sums import VectorSum
 from mlestat.errors import InputError
 from mlestat.fitting.problem import Solution
@@ -119,7 +120,8 @@ class Estimate:
     def predict(self, function: Callable[[Any, Any], Any], data: Any) -> "Estimate":
         """The estimate of `function(params, row)` for each row of the data, along a first axis."""
         self._require_single("predict")
-        bound = bind(function, "The function", self._description.layout, data)
+        with jax.default_device(current_device()):  # each process predicts for its own rows, and waits for no other
+            bound = bind(function, "The function", self._description.layout, data)
         with np.errstate(all="ignore"):
             return self._derive(*per_row(bound, self._vector, self._basis), "Predictions")
 

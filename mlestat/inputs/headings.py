@@ -1,0 +1,64 @@
+"""What a column is, apart from its values: all that the batches of a stream, and the processes, must share."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from mlestat.errors import InputError
+from mlestat.inputs import tables
+from mlestat.inputs.columns import Column
+from mlestat.inputs.layout import listing
+
+_ANY_LENGTH = 1009  # tracing needs some number of rows, unlike the length of any parameter
+
+
+class Heading(NamedTuple):
+    name: str
+    row_shape: tuple[int, ...]
+    dtype: np.dtype | None
+    flaw: str
+    categories: tuple[Any, ...] | None
+
+    @classmethod
+    def of(cls, column: Column) -> "Heading":
+        flaw = column.describe_flaw() if column.dtype is None else ""
+        return cls(column.name, column.shape[1:], column.dtype, flaw, _categories(column))
+
+    @staticmethod
+    def widest(headings: Sequence["Heading"]) -> "Heading":
+        """The first, with a type that holds the numbers of all."""
+        dtypes = [heading.dtype for heading in headings if heading.dtype is not None]
+        return headings[0] if headings[0].dtype is None else headings[0]._replace(dtype=np.result_type(*dtypes))
+
+    def column(self) -> Column:
+        """A column that can be traced, but not read."""
+
+        def refuse() -> NoReturn:
+            raise InputError(f"This needs all of column {self.name!r} at once, but the rows come in parts.")
+
+        shape = (_ANY_LENGTH, *self.row_shape)
+        return Column(self.name, None, shape, self.dtype, refuse, self.flaw, self.categories is not None)
+
+    def require_alike(self, column: Column, place: str) -> None:
+        if column.dtype is None:
+            raise InputError(f"Column {self.name!r}, {place}, {column.describe_flaw()}")
+        if column.shape[1:] != self.row_shape:
+            raise InputError(
+                f"The rows of column {self.name!r} have shape {column.shape[1:]} {place}, but {self.row_shape} before."
+            )
+        if _categories(column) != self.categories:
+            raise InputError(
+                f"Column {self.name!r} has other categories {place} than before, so its codes would change their "
+                "meaning. Declare the same categories everywhere, or store integer codes."
+            )
+
+
+def require_same_names(found: Sequence[str], expected: Sequence[str], place: str) -> None:
+    if set(found) != set(expected):
+        odd = listing([repr(name) for name in sorted(set(found) ^ set(expected))])
+        raise InputError(f"The columns {place} differ from those before, in {odd}.")
+
+
+def _categories(column: Column) -> tuple[Any, ...] | None:
+    return tuple(tables.categories(column.source).tolist()) if column.is_coded else None
