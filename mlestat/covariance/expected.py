@@ -113,7 +113,7 @@ Expected = Integrated | Simulated
 
 @cache
 def _information_kernel(support: Support, slot: int) -> Callable[..., Any]:
-    def information(rows: kernels.Rows, parameters: Array, basis: Array) -> tuple[Array, Array, Array]:
+    def information(rows: kernels.Rows, parameters: Array, basis: Array) -> tuple[Array, ...]:
         def of_row(row: Sequence[Array]) -> tuple[Array, Array]:
             at = lambda at, y: rows.at(at, [*row[:slot], y.astype(row[slot].dtype), *row[slot + 1 :]])
             density, score = partial(at, parameters), lambda y: rows.mode.jacobian(partial(at, y=y))(parameters) @ basis

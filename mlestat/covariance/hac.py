@@ -65,7 +65,7 @@ def hac(lags: float | None = None, kernel: str = "bartlett") -> Covariance:
 @dataclass(frozen=True)
 class Hac(Robust):
     kernel: str
-    bandwidth: Array | None
+    bandwidth: Array  # or None, for the automatic choice
 
     def bind(self, data: Data) -> "Hac":
         if data.frequencies is not None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from mlestat import special
-from mlestat.engine.graph import Node
+from mlestat.engine.graph import DATA, PARAMETERS, Node
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.jaxprs import Equation
 
@@ -48,6 +48,8 @@ def replacement(equation: Equation, inputs: list[Node]) -> Rule | None:
         return Rule(name, getattr(special, name), inputs)
     if equation.name in ("log", "log1p"):
         return _log_of_tail(equation.name, inputs[0])
+    if equation.name == "mul":
+        return _switched_log(*inputs) or _switched_log(*inputs[::-1])
     if equation.name == "dynamic_slice":
         return Rule(LOOKUP, _checked_slice(equation), inputs)
     if equation.name == "gather" and equation.params["mode"] == jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS:
@@ -89,6 +91,15 @@ def _log_of_choice(which: Node, *cases: Node) -> Rule | None:
         return jax.lax.select_n(which, *(part.function(*islice(rest, len(part.inputs))) for part in parts))
 
     return Rule(CHOSEN_TAIL, choose, [which, *(node for part in parts for node in part.inputs)])
+
+
+def _switched_log(switch: Node, log: Node) -> Rule | None:
+    """In `y * log(p)` a row with y = 0 adds nothing, even once p has rounded to zero."""
+    if switch.depends != DATA or log.name not in ("log", "log1p") or not log.depends & PARAMETERS:
+        return None
+    function, pole = getattr(jnp, log.name), -1.0 * (log.name == "log1p")
+    product = lambda y, p: y * function(jnp.where((y == 0) & (p == pole), 1.0, p))
+    return Rule("xlog1py" if pole else "xlogy", product, [switch, *log.inputs])
 
 
 def _is_one(node: Node) -> bool:

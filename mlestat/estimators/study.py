@@ -60,7 +60,7 @@ def study(
         loglik: The model behind the Cramér-Rao bound. By default that of the estimator, if it has one.
         batch_size: How many samples are solved at once. It does not change the result.
     """
-    sizes = [require_count("n", size) for size in (n if np.ndim(n) else [n])]  # type: ignore[union-attr, arg-type]
+    sizes = [require_count("n", size) for size in (n if np.ndim(n) else [n])]  # type: ignore[union-attr]
     critical_value(level)
     aim, layout = flatten_result(truth if target is None else target, "truth", "theta")
     if loglik is not None and target is not None:

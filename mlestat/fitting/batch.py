@@ -113,11 +113,11 @@ def solve_all(
     with progress(count, "fits") as bar:
         if together:
             _solve_together(problem, covariance, members, batch, width, bar.update)
-        for member in np.flatnonzero(~batch.results.solved):
+        for member in np.flatnonzero(~batch.results.solved).tolist():
             _solve_alone(members, member, None if np.isnan(starts[member]).any() else starts[member], batch)
             bar.update()
     if not (covariance.is_batchable or members.is_resample):
-        for member in np.flatnonzero(batch.results.solved):
+        for member in np.flatnonzero(batch.results.solved).tolist():
             _solve_alone(members, member, batch.restart(member), batch)
     return batch
 

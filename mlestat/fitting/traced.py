@@ -29,7 +29,7 @@ def solve(problem: Problem, covariance: Covariance) -> tuple[Solution, Array]:
     """The solution, and whether it is certified."""
     parameters = problem.parameters
     if not parameters.size:
-        point = jnp.zeros(0)
+        point: Array = jnp.zeros(0)
         value, natural = problem.criterion.value(parameters.natural(point)), parameters.natural(point)
         outcome = Outcome(Cause.REGULAR, point, value, np.zeros((0, 0)), natural, np.zeros(natural.size, bool))
         return Solution(problem, outcome, covariance), jnp.isfinite(value)

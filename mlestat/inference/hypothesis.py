@@ -62,7 +62,7 @@ def nearest_in_cone(values: np.ndarray, covariance: np.ndarray, signs: np.ndarra
     bound = signs != 0
     whitening = np.linalg.inv(np.linalg.cholesky(covariance[np.ix_(bound, bound)])) * signs[bound]
     solution, distance = nnls(whitening, whitening @ (values * signs)[bound])
-    return distance**2, np.count_nonzero(solution)
+    return distance**2, int(np.count_nonzero(solution))
 
 
 def boundary_test(

@@ -59,7 +59,7 @@ class Resamples(Members):
         """Rows that were not drawn are left out, since they may be impossible at the replicate's estimate."""
         arrays = self.arrays | {"units": self.units, "counts": self.counts(member)}
         problem, covariance = member_problem(self.problem, self.covariance, arrays)
-        kept = np.flatnonzero(problem.data.frequencies)
+        kept = np.flatnonzero(problem.data.factors)
         if isinstance(covariance, Cluster):
             covariance = replace(covariance, groupings=[(codes[kept], n) for codes, n in covariance.groupings])
         return problem.on(replace(problem.data, kept=kept), covariance), covariance
@@ -102,7 +102,7 @@ def choose_resamples(
     if data.is_traced:
         raise InputError("A bootstrap cannot run under jit, vmap or grad.")
     if method is None:
-        method = {Cluster: "clusters", Hac: "blocks"}.get(type(covariance), "rows")
+        method = "clusters" if isinstance(covariance, Cluster) else "blocks" if isinstance(covariance, Hac) else "rows"
         method = "parametric" if simulate is not None else "blocks" if block_length is not None else method
     if method not in METHODS:
         raise InputError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}.")

@@ -33,7 +33,9 @@ class Parameters:
         """Traced values cannot be checked, so known ones stand in for them until the layout is settled."""
         outline, wrapped = _wrap(init)[::2]
         unseen = (
-            {name: value for name, value in dict(fixed).items() if _has_tracer(value)} if _has_tracer(fixed) else {}
+            {name: value for name, value in dict(fixed or {}).items() if _has_tracer(value)}
+            if _has_tracer(fixed)
+            else {}
         )
         if not unseen and not _has_tracer([wrapper.value for wrapper in wrapped]):
             return cls(init, fixed)
@@ -58,7 +60,8 @@ class Parameters:
         start = np.concatenate([start.ravel() for start in starts])
         self.lower, self.upper = np.hstack([_limits(leaf, w) for leaf, w in zip(described, wrapped)])
 
-        self.values, self.held = start.copy(), np.zeros(start.size, bool)
+        self.values: Array = start.copy()
+        self.held = np.zeros(start.size, bool)
         if fixed is not None:
             positions, numbers = self.layout.assign(fixed, "fixed")
             self.values[positions], self.held[positions] = numbers, True
@@ -122,7 +125,7 @@ class Parameters:
             free = self.unconstrain(natural)
         except np.linalg.LinAlgError:
             return self.start
-        return np.where(np.isfinite(free), free, self.start)
+        return namespace(free).where(np.isfinite(free), free, self.start)
 
     def unconstrain(self, natural: Array) -> Array:
         groups = [group.transform.unconstrain(natural[group.elements]) for group in self._groups]
