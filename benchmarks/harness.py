@@ -18,7 +18,6 @@ Columns = dict[str, Any]
 Tool = Callable[[], Callable[[Columns], tuple[Any, Any]]]
 
 _REPEAT_SECONDS = 2.0
-_AGREEMENT = 0.02  # in standard errors for estimates, and relative for the errors; peers stop earlier than we do
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ class Case:
     target: float  # the ratio to the fastest peer that a repeat call should reach
     device: str = "any"
     upload: Callable[[str, Columns], Columns] | None = None  # done for each tool before the clock starts
+    agreement: float = 0.02  # in standard errors for estimates, and relative for the errors; peers stop early
 
 
 class Timing(NamedTuple):
@@ -72,7 +72,7 @@ def _time(find_case: Callable[[str], Case], name: str, tool: str, path: Path) ->
 
 def disagreement(ours: Timing, theirs: Timing) -> float:
     gaps = [(theirs.estimates - ours.estimates) / ours.errors, theirs.errors / ours.errors - 1]
-    return float(np.max(np.abs(gaps)))
+    return float(max(np.max(np.abs(gap)) for gap in gaps))
 
 
 def report(case: Case, timings: dict[str, Timing]) -> bool:
@@ -87,7 +87,7 @@ def report(case: Case, timings: dict[str, Timing]) -> bool:
     if not peers:
         return True
     ratio = min(peer.repeat for peer in peers) / ours.repeat
-    agree = all(disagreement(ours, peer) < _AGREEMENT for peer in peers)
+    agree = all(disagreement(ours, peer) < case.agreement for peer in peers)
     verdict = "met" if ratio >= case.target else "MISSED"
     print(f"  {ratio:.1f}x the fastest peer, target {case.target:g}x {verdict}{'' if agree else '; ANSWERS DIFFER'}")
     return agree and ratio >= case.target

@@ -26,7 +26,7 @@ def by_mlestat(name, columns):
     return fit
 
 
-def _total(name, columns):
+def flat_total(name, columns):
     import jax
     from jax.flatten_util import ravel_pytree
 
@@ -43,7 +43,7 @@ def by_jax_newton(name, columns):
     """Jitted `jax.hessian` over all rows, with step halving on the value alone."""
     import jax
 
-    start, total = _total(name, columns)
+    start, total = flat_total(name, columns)
     value_at = jax.jit(total)
     derivatives = jax.jit(lambda *at: (*jax.value_and_grad(total)(*at), jax.hessian(total)(*at)))
 
@@ -67,7 +67,7 @@ def by_optimistix(name, columns):
     import jax
     import optimistix
 
-    start, total = _total(name, columns)
+    start, total = flat_total(name, columns)
 
     @jax.jit
     def solve(data):

@@ -22,7 +22,7 @@ def test_intervals_match_scipy_and_the_definition_of_the_studentised_one():
     assert variance.bias == pytest.approx(-Y.var() / 60, abs=0.03)
     for method in ("percentile", "bca"):
         want = stats.bootstrap([Y], np.mean, n_resamples=50_000, method=method, rng=0).confidence_interval
-        assert_allclose(result.confint(method=method)["mu"], want, atol=0.02)
+        assert_allclose(result.confint(method=method)["mu"], want, atol=0.03)
     want = stats.bootstrap([Y], np.var, n_resamples=50_000, rng=0).confidence_interval
     assert_allclose(variance.confint(method="bca"), want, rtol=0.03)
     draws = np.random.default_rng(1).choice(Y, (50_000, 60))

@@ -106,7 +106,7 @@ def test_an_inefficient_weight_gets_the_sandwich_and_no_j():
 
 
 def test_stacked_equations_need_no_inverse_of_the_moment_covariance():
-    x, y = np.random.default_rng(0).normal(size=(2, 200)) + [[5], [2]]
+    x, y = np.random.default_rng(0).normal([[5], [2]], size=(2, 200))
     stacked = lambda p, row: {"x": row[0] - p["a"], "y": row[1] - p["b"], "ratio": p["a"] - p["ratio"] * p["b"]}
     fit = ml.gmm(stacked, (x, y), {"a": 0.0, "b": 1.0, "ratio": 1.0})
     ratio = x.mean() / y.mean()

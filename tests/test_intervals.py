@@ -121,8 +121,14 @@ def test_a_profile_ends_at_the_edge_of_the_support():
     assert_allclose(fit.confint(method="profile"), y.max() * np.exp([0, CRITICAL / 40]), rtol=1e-4)
 
 
+def test_a_profile_that_levels_off_is_not_followed_into_rounding():
+    data = {"x": np.ones((30, 1)), "y": 1.0 * np.random.default_rng(0).binomial(20, 0.1, 30)}
+    fit = ml.mle(negative_binomial, data, {"beta": np.zeros(1), "dispersion": ml.positive(1.0)})
+    assert (fit.status, fit.confint(method="profile")["dispersion"][0]) == ("converged", 0)
+
+
 def test_profiles_beside_a_boundary_let_it_go():
-    y = 1.0 * np.random.default_rng(0).binomial(20, 0.1, 30)
+    y = 1.0 * np.random.default_rng(0).binomial(5, 0.4, 30)
     data, init = {"x": np.ones((30, 1)), "y": y}, {"beta": np.zeros(1), "dispersion": ml.positive(1.0)}
     fit = ml.mle(negative_binomial, data, init)
     limits = fit.confint(0.999, method="profile")

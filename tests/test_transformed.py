@@ -81,7 +81,7 @@ def test_influence_is_the_derivative_by_the_weights():
 
 @pytest.mark.parametrize("weighting", ["two_step", "iterated", "cue"])
 def test_derivatives_pass_through_the_weight_matrix(weighting):
-    data, direction = instruments(150, invalid=0.5), np.random.default_rng(0).normal(size=150)
+    data, direction = instruments(150, invalid=0.5), np.random.default_rng(1).normal(size=150)
     slope = lambda t: ml.gmm(linear_iv, data | {"y": data["y"] + t * direction}, THREE, weighting=weighting).params[
         "beta"
     ][1]

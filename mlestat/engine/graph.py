@@ -75,6 +75,7 @@ class Graph:
     leaves: Sequence[Node]
     columns: Mapping[int, Node]
     output: Node
+    is_guarded: bool = False  # whether zero times anything is zero in its derivatives
 
     def given(self, constants: Sequence[Array], parameters: Array, row: Sequence[Array] = ()) -> dict[Node, Array]:
         """The inputs' values, from a flat vector of parameters."""

@@ -26,7 +26,7 @@ def import_graph(body: jaxprs.Body, leaf_count: int, guarded: bool = False) -> G
     (output,) = _Importer(guarded).run(body, inputs, constants)
     needed = set(ancestry([output]))
     columns = {position: node for position, node in enumerate(inputs[leaf_count:]) if node in needed}
-    return Graph(constants, inputs[:leaf_count], columns, output)
+    return Graph(constants, inputs[:leaf_count], columns, output, guarded)
 
 
 def snapshot(constant: Array) -> Array:

@@ -150,6 +150,8 @@ class _Lifted:
         self.terms = [index.term for index in self.structure.indices]
         self.indices = rows.each(lambda row: evaluate(self.nodes, given(row)))
         self.designs = rows.each(lambda row: evaluate([term.design for term in self.terms], given(row)))
+        if rows.graph.is_guarded:  # in a branch that is used, the value would not be finite either
+            self.designs = [jnp.where(jnp.isfinite(design), design, 0.0) for design in self.designs]
         self.scalars = evaluate(self.structure.scalars, given())
 
     def pull(self, parameters: Array, cotangent: Array) -> Array:

@@ -34,10 +34,13 @@ def whiten(variance_in: Callable[[Array], Array], guess: Array, jacobian: Array,
         again = xp.nan_to_num(variance_in(basis), posinf=0.0, neginf=0.0)
         eigenvalues, vectors = xp.linalg.eigh(xp.where(null | null[:, None], 0.0, again) - 2.0 * xp.diag(null))
         still = eigenvalues < _NULL
-        return Whitening(basis @ vectors / xp.sqrt(xp.where(still, 1.0, eigenvalues)), still)
+        divisors = xp.where(eigenvalues < -1, 1.0, xp.where(still, 1 / _FLOOR, eigenvalues))
+        return Whitening(basis @ vectors / xp.sqrt(divisors), still)
 
     basis, null = branch(xp.all(null | (eigenvalues > _ACCURATE)), lambda: Whitening(basis, null), refine)
-    slopes = basis.T @ xp.nan_to_num(jacobian, posinf=0.0, neginf=0.0)
+    jacobian = xp.nan_to_num(jacobian, posinf=0.0, neginf=0.0)
+    slopes = basis.T @ jacobian
+    slopes = xp.where(null[:, None] & (abs(slopes) < 1e-9 * abs(basis.T) @ abs(jacobian)), 0.0, slopes)
     precision = xp.sum(slopes**2 * ~null[:, None], axis=0)
     reach = xp.sqrt(slopes**2 @ (1 / xp.where(precision > 0, precision, np.inf)))
     return Whitening(basis / xp.where(null & (reach > 0), reach, 1.0), null)

@@ -146,7 +146,7 @@ def _solve_together(
                 array[chosen] = part[: chosen.size]
             batch.label = solver.label
             tick(int(results.solved[chosen].sum()))
-        guard = results.stumbled.any() and not program.caution
+        guard = results.stumbled.any() and program.more_cautious is not None
         program = (guard and program.more_cautious) or program
         waiting &= results.running | (results.stumbled & guard)
 

@@ -51,7 +51,9 @@ class FixedValues:
     def _hold(self, criterion: Criterion, solution: Solution, values: np.ndarray) -> Restricted | None:
         free, outcome = solution.problem.parameters, solution.outcome
         parameters = free.holding(self.positions, values)
-        guesses = [solution.natural]
+        guesses = [
+            solution.natural if outcome.cause is Cause.REGULAR else free.natural(free.away_from_edges(outcome.point))
+        ]
         if outcome.cause is Cause.REGULAR:
             shift = np.linalg.lstsq(solution.basis[self.positions], values - solution.natural[self.positions])[0]
             guesses.insert(0, free.natural(outcome.point + outcome.root @ shift))

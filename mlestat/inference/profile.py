@@ -26,6 +26,7 @@ class Station(NamedTuple):
     quantity: float
     depth: float  # the root of twice the drop
     slope: float  # of the drop, by the quantity
+    is_regular: bool
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,15 @@ class Profile:
         return None
 
     def _walk(self, side: float, critical: float) -> float:
-        """Step outwards until the limit is passed, or the profile has levelled off."""
-        near, step = self._origin(), self._width()
-        least, regular = step * 1e-9, self.solution.outcome.cause is Cause.REGULAR
+        """Step outwards until the limit is passed, or the profile has levelled off. Further out lies rounding."""
+        near, step, level = self._origin(), self._width(), 0
+        least, most = step * 1e-9, 4.0 if self.scale.logarithmic[0] else np.inf
+        if self.open_side:
+            parameters = self.solution.problem.parameters
+            inland = self.quantity.first(parameters.natural(parameters.away_from_edges(near.point)))[0][0]
+            step = max(step, side * (inland - near.quantity))
         for _ in range(100):
-            far = self._station(near.quantity + side * step, step, near)
+            far = self._station(near.quantity + side * step, min(step, most), near)
             if far is None:
                 step /= 4
                 if step < least:
@@ -100,10 +105,13 @@ class Profile:
                 return self._close_in(near, far, critical)
             elif side * (far.quantity - near.quantity) < 1e-4 * step:
                 return far.quantity
-            elif abs(far.depth**2 - near.depth**2) < 1e-4 * far.depth**2 and (regular or far.depth > 0.01):
-                return side * np.inf
             else:
-                near, step = far, 2 * step
+                slight = abs(far.slope) * step < 1e-3 * (critical**2 - far.depth**2)
+                fading = abs(far.slope) <= abs(near.slope) * 0.7 or abs(far.depth - near.depth) < 1e-6
+                level = (level + 1) * (slight and fading and (far.depth > 0.01 or not self.open_side))
+                if level == 2:
+                    return side * np.inf
+                near, step = far, min(2 * step, most)
         if step > 1e20 * least or (self.scale.logarithmic[0] and side * near.quantity > 30):
             return side * np.inf
         raise self._lost(near)
@@ -133,11 +141,13 @@ class Profile:
         )
         criterion = Restrained(solution.problem.criterion, self.quantity, anchor, stiffness)
         objective = Objective(criterion, parameters)
-        ascent = climb(objective.evaluate, near.point, Strategy(patience=60), 1.0)
-        if ascent is not None and ascent.state.certified and not ascent.state.creeping:
+        start = near.point if near.is_regular else parameters.away_from_edges(near.point)
+        ascent = climb(objective.evaluate, start, Strategy(patience=60), 1.0)
+        if regular := ascent is not None and ascent.is_regular:
+            assert ascent is not None
             point, value = newton.finish(ascent.state), ascent.state.evaluation.value + ascent.state.decrement / 2
         else:
-            outcomes = [o for o in search.from_starts(objective, [near.point]) if o.cause is not Cause.UNKNOWN]
+            outcomes = [o for o in search.from_starts(objective, [start]) if o.cause is not Cause.UNKNOWN]
             if not outcomes:
                 return None
             point, value = outcomes[0].point, outcomes[0].value
@@ -146,7 +156,7 @@ class Profile:
         value += criterion.energy(quantity)
         require_no_higher(value, natural, solution.outcome.value, parameters.layout.names)
         depth = np.sqrt(2 * max(solution.outcome.value - value, 0))
-        return Station(point, float(quantity[0]), float(depth), float(stiffness * (anchor - quantity)[0]))
+        return Station(point, float(quantity[0]), float(depth), float(stiffness * (anchor - quantity)[0]), regular)
 
     def _origin(self) -> Station:
         point, logarithmic = self.solution.outcome.point, self.solution.problem.parameters.logarithmic
@@ -154,12 +164,16 @@ class Profile:
         if not np.isfinite(value):  # so near an edge that rounding has reached it
             point = np.where(logarithmic, np.clip(point, -20, 20), point)
             value = self.quantity.first(self.solution.problem.parameters.natural(point))[0][0]
-        return Station(point, float(value), 0.0, 0.0)
+        return Station(point, float(value), 0.0, 0.0, self.solution.outcome.cause is Cause.REGULAR)
 
     def _width(self) -> float:
         """About a standard error, where there is one."""
         value, (row,) = self.quantity.first(self.solution.natural)
         error = float(np.linalg.norm(row @ self.solution.basis))
+        if self.solution.outcome.cause is Cause.REGULAR:  # where the gradient is zero, the quantity still moves
+            point, root = self.solution.outcome.point, self.solution.outcome.root
+            moved = self.quantity.first(self.solution.problem.parameters.natural(point + root.mean(axis=1)))[0]
+            error = float(np.fmax(error, abs(moved - value)[0]))
         if 0 < error < np.inf and not self.open_side:
             return min(error, 3.0) if self.scale.logarithmic[0] else error
         return 1.0 if self.scale.logarithmic[0] else float(abs(value[0])) / 20 or 1e-3

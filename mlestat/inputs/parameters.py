@@ -119,6 +119,10 @@ class Parameters:
         wrapped = [replace(first, value=given[leaf.name]) for leaf, first in zip(self.layout.leaves, self._wrapped)]
         return self.unconstrain(Parameters(self.layout.outline.build(wrapped)).values)
 
+    def away_from_edges(self, free: np.ndarray) -> np.ndarray:
+        """A start near a point, but not so near an edge that a search could not leave it, or would meet rounding."""
+        return np.clip(free, *(np.where(self.logarithmic, self.start + side * 5, side * np.inf) for side in (-1, 1)))
+
     def place(self, natural: np.ndarray) -> np.ndarray:
         """Coordinates near these values, or those of the start wherever the values have none."""
         try:
