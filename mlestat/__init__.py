@@ -10,6 +10,7 @@ from mlestat.estimators.mle import mle
 from mlestat.estimators.moments import integrated, moments, simulated
 from mlestat.estimators.study import study
 from mlestat.inputs.constraints import bounded, ordered, positive, positive_definite, simplex
+from mlestat.inputs.design import design
 from mlestat.numerics.support import Support
 from mlestat.precision import enable_float64
 from mlestat.results.comparison import compare
@@ -26,6 +27,7 @@ __all__ = [
     "bounded",
     "cluster",
     "compare",
+    "design",
     "expected",
     "gmm",
     "hac",

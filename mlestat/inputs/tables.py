@@ -69,6 +69,12 @@ def is_categorical(series: Any) -> bool:
     return series.dtype in (narwhals.Categorical, narwhals.Enum)
 
 
+def is_ordered(series: Any) -> bool:
+    import narwhals
+
+    return narwhals.is_ordered_categorical(series)
+
+
 def categories(series: Any) -> np.ndarray:
     """In their declared order. A Polars Categorical declares none, and shares its pool with other columns."""
     import narwhals
