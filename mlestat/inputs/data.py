@@ -11,6 +11,7 @@ import numpy as np
 
 from mlestat.errors import InputError
 from mlestat.inputs.columns import Column, read_column, read_columns
+from mlestat.inputs.design import Design
 from mlestat.inputs.layout import listing, suggest
 from mlestat.inputs.trees import Outline
 from mlestat.numerics.arrays import Array, is_traced, namespace, under_transformation
@@ -31,10 +32,12 @@ class Data:
     dropped: np.ndarray | None = None  # which rows miss a value
     is_part: bool = False  # whether the rows that are not kept belong to other groups
     is_traced: bool = False  # whether the fit runs under jit, vmap or grad
+    design: Design | None = None  # knows the frame from which the columns were made
 
     @classmethod
     def read(cls, data: Any) -> "Data":
-        return cls(*read_columns(data), is_traced=under_transformation())
+        design = data if isinstance(data, Design) else None
+        return cls(*read_columns(data), is_traced=under_transformation(), design=design)
 
     @classmethod
     def single_row(cls, is_traced: bool = False) -> "Data":
@@ -103,7 +106,9 @@ class Data:
 
     def column(self, source: Any, option: str) -> Column:
         """The one-dimensional column that an option gives as an array, or by name."""
-        if isinstance(source, str):
+        if isinstance(source, str) and self.design is not None:
+            column = self.design.find_column(source, option)
+        elif isinstance(source, str):
             named = {column.name: column for column in self.columns}
             if source not in named:
                 raise InputError(f"{option} names {source!r}, which is not a column. {suggest(source, named)}")
@@ -180,6 +185,8 @@ class Data:
             return None if np.isfinite(column.checksum).all() else self._find_absent(column, values, missing)
 
     def _find_absent(self, column: Column, values: Array, missing: str) -> np.ndarray | None:
+        if self.design is not None:
+            self.design.require_finite(column, missing, self.describe_rows)
         xp, axes = namespace(values), tuple(range(1, values.ndim))
         infinite, absent = (np.asarray(test(values).any(axis=axes)) for test in (xp.isinf, xp.isnan))
         if infinite.any():
