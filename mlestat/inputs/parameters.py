@@ -260,7 +260,9 @@ def _numbers(name: str, value: Any) -> np.ndarray:
 
 
 def _labels(value: Any) -> tuple[Any, ...] | None:
-    """The index of a pandas Series."""
+    """The index of a pandas Series, or the index and columns of a pandas DataFrame."""
+    if hasattr(value, "index") and hasattr(value, "columns"):
+        return tuple(f"{row},{column}" for row in value.index for column in value.columns)
     return tuple(value.keys()) if hasattr(value, "keys") and np.ndim(value) == 1 else None
 
 
