@@ -17,6 +17,7 @@ from mlestat.inference.resampling import Resamples
 from mlestat.inputs.transforms import Interval
 from mlestat.results.estimate import Description, Estimate
 from mlestat.results.frames import make_frame
+from mlestat.results.plots.sampling import plot_bootstrap
 from mlestat.results.summary import Summary, format_number
 
 
@@ -110,6 +111,10 @@ class Bootstrap:
 
     def to_frame(self, level: float = 0.95, method: str = "percentile", backend: str = "pandas") -> Any:
         return make_frame(self._tidy(level, method), backend)
+
+    def plot(self, name: str | None = None, *, ax: Any = None) -> Any:
+        """Matplotlib axes with the replicates of one element, by default the first, against its normal limit."""
+        return plot_bootstrap(self, name, ax)
 
     def __repr__(self) -> str:
         return self.summary().to_text()

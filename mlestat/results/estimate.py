@@ -21,6 +21,7 @@ from mlestat.inference.nulls import Null, read_null
 from mlestat.inputs.layout import Layout, listing
 from mlestat.numerics.arrays import Array, is_traced, namespace
 from mlestat.results.frames import make_frame
+from mlestat.results.plots.kinds import plot_estimate
 from mlestat.results.summary import Summary, format_number, format_pvalue
 
 _MOST_PRINTED = 200  # rows
@@ -138,6 +139,29 @@ class Estimate:
     def to_frame(self, level: float = 0.95, backend: str = "pandas") -> Any:
         """One row for each element, as a pandas, Polars or Arrow table."""
         return make_frame(self._tidy(level), backend)
+
+    def plot(
+        self,
+        kind: str = "coefficients",
+        names: Any = None,
+        *,
+        level: float = 0.95,
+        method: str | None = None,
+        ax: Any = None,
+    ) -> Any:
+        """Draw on new Matplotlib axes, or on `ax`, and return them.
+
+        >>> import mlestat as ml
+        >>> fit = ml.mle(lambda p, y: -((y - p["mean"]) ** 2) / 2, [1.0, 4.0, 2.5], {"mean": 0.0})
+        >>> fit.plot("profile", "mean").get_xlabel()
+        'mean'
+
+        Args:
+            kind: `"coefficients"`, `"profile"`, `"region"`, `"path"`, or for a family `"density"` or `"qq"`.
+            names: A leaf, an element or a list of them. By default, as many free elements as the plot takes.
+            method: `"wald"` or `"profile"`, for coefficients or a region.
+        """
+        return plot_estimate(self, kind, names, level, method, ax)
 
     def __repr__(self) -> str:
         return object.__repr__(self) if is_traced(self._vector) else self._table(0.95, _MOST_PRINTED).to_text()

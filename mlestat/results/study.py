@@ -8,6 +8,7 @@ import numpy as np
 
 from mlestat.inputs.layout import Layout
 from mlestat.results.frames import make_frame
+from mlestat.results.plots.sampling import plot_study
 from mlestat.results.summary import Summary
 
 
@@ -82,6 +83,10 @@ class Study:
 
     def to_frame(self, backend: str = "pandas") -> Any:
         return make_frame(self._tidy(), backend)
+
+    def plot(self, name: str | None = None, *, n: int | None = None, ax: Any = None) -> Any:
+        """Matplotlib axes with one element's estimates against their normal limit, by default at the largest `n`."""
+        return plot_study(self, name, n, ax)
 
     def __repr__(self) -> str:
         return self.summary().to_text()
