@@ -1,5 +1,6 @@
 """ml.design, against statsmodels' formula fits and hand-made design matrices."""
 
+import pickle
 import subprocess
 import sys
 
@@ -207,6 +208,12 @@ def test_predictions_match_statsmodels(nmes, backend):
     reference = smf.poisson(f"visits ~ {terms}", nmes).fit(disp=0).get_prediction(new, which="linear")
     assert_allclose(index.params, reference.predicted, rtol=1e-7)
     assert_allclose(index.confint(), reference.conf_int(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_pickled_design_keeps_its_coding(small, backend):
+    data = pickle.loads(pickle.dumps(ml.design(BACKENDS[backend](small), y="n", x="np.square(center(a)) + g")))
+    assert_array_equal(data.apply({"a": [7.0], "g": ["w"]})["x"], [[1, 9, 0, 1]])
 
 
 def test_new_data_keep_the_kind_of_each_column(small):

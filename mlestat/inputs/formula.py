@@ -44,6 +44,8 @@ class Formula:
                 if _has_rows(caller[name], frame):
                     raise InputError(f"{title} takes rows from {name!r}, outside the frame. Make it a column.")
                 context[name] = caller[name]
+        if context.get("np") is np:  # formulaic has its own, and a module cannot be pickled
+            del context["np"]
         return cls(title, is_scalar, terms, mentions, kinds, context)
 
     def gaps(self, frame: Variables) -> dict[str, np.ndarray]:
@@ -129,19 +131,17 @@ class Formula:
 
 def _parse(title: str, text: str, is_scalar: bool, frame: Variables) -> tuple[Any, Mentions]:
     formulaic = require("formulaic", "formula")
-    types, spec = formulaic.parser.types, text
-    if is_scalar:
-        spec = [types.Term([types.Factor(text, eval_method="lookup" if text in frame else "python")])]
+    types, method = formulaic.parser.types, "lookup" if text in frame else "python"
     advice = 'Give each side a keyword of its own, as in y="visits", x="age + income".'
     try:
-        terms = formulaic.Formula(spec)
+        terms = formulaic.Formula([types.Term([types.Factor(text, eval_method=method)])] if is_scalar else text)
         if isinstance(terms, formulaic.SimpleFormula):
             factors = [factor for term in terms for factor in term.factors]
-            texts = lambda method: [factor.expr for factor in factors if factor.eval_method.value == method]
+            texts = lambda how: [factor.expr for factor in factors if factor.eval_method.value == how]
             return terms, Mentions.find(texts("lookup"), texts("python"))
     except Exception as error:
         if "~" not in text:
-            reason = str(error).partition("\n")[0].rstrip(".")
+            reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
             advice = f"{reason}. A name that Python cannot read goes between backticks."
     raise InputError(f"{title} cannot be read. {advice}")
 

@@ -24,6 +24,10 @@ class Variables:
         # Python reads the micro sign in an expression as a Greek mu, and so on.
         self._spellings = {unicodedata.normalize("NFKC", name): c for name, c in self.columns.items()} | self.columns
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        native = lambda source: source.to_native() if hasattr(source, "to_native") else source
+        return Variables, ({name: native(column.source) for name, column in self.columns.items()},)
+
     def __contains__(self, name: str) -> bool:
         return name in self._spellings
 

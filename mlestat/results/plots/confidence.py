@@ -41,8 +41,9 @@ def _profile_grid(profile: Profile, estimate: float, critical: float) -> np.ndar
     if profile.open_side and finite.size and np.isinf(ends).any():
         estimate = profile.limits(0.3)[np.isfinite(ends)][0]  # the estimate is at infinity
     reach = 3 * np.abs(finite - estimate).max(initial=0) or max(abs(estimate), 1.0)
-    values = np.linspace(*np.where(np.isinf(ends), estimate + np.sign(ends) * reach, ends), 61)
-    margin = 1e-4 * np.ptp(values)  # a profile is followed on a scale that ends just short of an edge
+    low, high = np.where(np.isinf(ends), estimate + np.sign(ends) * reach, ends)
+    values = np.linspace(low, high, 61)
+    margin = 1e-4 * (high - low)  # a profile is followed on a scale that ends just short of an edge
     return np.unique(np.append(values, estimate).clip(profile.scale.lower + margin, profile.scale.upper - margin))
 
 

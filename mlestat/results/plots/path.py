@@ -69,7 +69,8 @@ def _draw_contours(ax: Axes, problem: Problem, positions: np.ndarray) -> None:
     if problem.data.rows > _MOST_ROWS:
         return
     ax.margins(0.2)
-    parameters, grid = problem.parameters, np.meshgrid(*(np.linspace(*v, 41) for v in (ax.get_xlim(), ax.get_ylim())))
+    parameters = problem.parameters
+    grid = np.meshgrid(*(np.linspace(low, high, 41) for low, high in (ax.get_xlim(), ax.get_ylim())))
     points = np.tile(parameters.values, (grid[0].size, 1))
     points[:, positions] = np.reshape(grid, (2, -1)).T
     allowed = ((parameters.lower < points) & (points < parameters.upper))[:, positions].all(axis=1)
