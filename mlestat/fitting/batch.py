@@ -113,11 +113,11 @@ def solve_all(
     with progress(count, "fits") as bar:
         if together:
             _solve_together(problem, covariance, members, batch, width, bar.update)
-        for member in np.flatnonzero(~batch.results.solved):
+        for member in np.flatnonzero(~batch.results.solved).tolist():
             _solve_alone(members, member, None if np.isnan(starts[member]).any() else starts[member], batch)
             bar.update()
     if not (covariance.is_batchable or members.is_resample):
-        for member in np.flatnonzero(batch.results.solved):
+        for member in np.flatnonzero(batch.results.solved).tolist():
             _solve_alone(members, member, batch.restart(member), batch)
     return batch
 
@@ -146,7 +146,7 @@ def _solve_together(
                 array[chosen] = part[: chosen.size]
             batch.label = solver.label
             tick(int(results.solved[chosen].sum()))
-        guard = results.stumbled.any() and not program.caution
+        guard = results.stumbled.any() and program.more_cautious is not None
         program = (guard and program.more_cautious) or program
         waiting &= results.running | (results.stumbled & guard)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from mlestat.errors import InputError
 from mlestat.inputs.columns import Column, read_column, read_columns
+from mlestat.inputs.design import Design
 from mlestat.inputs.layout import listing, suggest
 from mlestat.inputs.trees import Outline
 from mlestat.numerics.arrays import Array, is_traced, namespace, under_transformation
@@ -52,12 +53,14 @@ class Data:
     dropped: np.ndarray | None = None  # which rows miss a value
     is_part: bool = False  # whether the rows that are not kept belong to other groups
     is_traced: bool = False  # whether the fit runs under jit, vmap or grad
+    design: Design | None = None  # knows the frame from which the columns were made
     is_streamed: bool = False  # whether each pass reads the rows anew, which costs more than any derivative
     start: int | None = None  # for a stretch of a stream, the number of its first row
 
     @classmethod
     def read(cls, data: Any) -> "Data":
-        return cls(*read_columns(data), is_traced=under_transformation())
+        design = data if isinstance(data, Design) else None
+        return cls(*read_columns(data), is_traced=under_transformation(), design=design)
 
     @classmethod
     def single_row(cls, is_traced: bool = False) -> "Data":
@@ -147,7 +150,9 @@ class Data:
 
     def column(self, source: Any, option: str) -> Column:
         """The one-dimensional column that an option gives as an array, or by name."""
-        if isinstance(source, str):
+        if isinstance(source, str) and self.design is not None:
+            column = self.design.find_column(source, option)
+        elif isinstance(source, str):
             named = {column.name: column for column in self.columns}
             if source not in named:
                 raise InputError(f"{option} names {source!r}, which is not a column. {suggest(source, named)}")
@@ -225,6 +230,8 @@ class Data:
             return None if np.isfinite(column.checksum).all() else self._find_absent(column, values, missing)
 
     def _find_absent(self, column: Column, values: Array, missing: str) -> np.ndarray | None:
+        if self.design is not None:
+            self.design.require_finite(column, missing, self.describe_rows)
         infinite, absent = (column.rows_where(test) for test in (namespace(values).isinf, namespace(values).isnan))
         if infinite.any():
             raise InputError(

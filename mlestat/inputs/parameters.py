@@ -33,7 +33,9 @@ class Parameters:
         """Traced values cannot be checked, so known ones stand in for them until the layout is settled."""
         outline, wrapped = _wrap(init)[::2]
         unseen = (
-            {name: value for name, value in dict(fixed).items() if _has_tracer(value)} if _has_tracer(fixed) else {}
+            {name: value for name, value in dict(fixed or {}).items() if _has_tracer(value)}
+            if _has_tracer(fixed)
+            else {}
         )
         if not unseen and not _has_tracer([wrapper.value for wrapper in wrapped]):
             return cls(init, fixed)
@@ -58,7 +60,8 @@ class Parameters:
         start = np.concatenate([start.ravel() for start in starts])
         self.lower, self.upper = np.hstack([_limits(leaf, w) for leaf, w in zip(described, wrapped)])
 
-        self.values, self.held = start.copy(), np.zeros(start.size, bool)
+        self.values: Array = start.copy()
+        self.held = np.zeros(start.size, bool)
         if fixed is not None:
             positions, numbers = self.layout.assign(fixed, "fixed")
             self.values[positions], self.held[positions] = numbers, True
@@ -116,13 +119,17 @@ class Parameters:
         wrapped = [replace(first, value=given[leaf.name]) for leaf, first in zip(self.layout.leaves, self._wrapped)]
         return self.unconstrain(Parameters(self.layout.outline.build(wrapped)).values)
 
+    def away_from_edges(self, free: np.ndarray) -> np.ndarray:
+        """A start near a point, but not so near an edge that a search could not leave it, or would meet rounding."""
+        return np.clip(free, *(np.where(self.logarithmic, self.start + side * 5, side * np.inf) for side in (-1, 1)))
+
     def place(self, natural: np.ndarray) -> np.ndarray:
         """Coordinates near these values, or those of the start wherever the values have none."""
         try:
             free = self.unconstrain(natural)
         except np.linalg.LinAlgError:
             return self.start
-        return np.where(np.isfinite(free), free, self.start)
+        return namespace(free).where(np.isfinite(free), free, self.start)
 
     def unconstrain(self, natural: Array) -> Array:
         groups = [group.transform.unconstrain(natural[group.elements]) for group in self._groups]
@@ -260,7 +267,9 @@ def _numbers(name: str, value: Any) -> np.ndarray:
 
 
 def _labels(value: Any) -> tuple[Any, ...] | None:
-    """The index of a pandas Series."""
+    """The index of a pandas Series, or the index and columns of a pandas DataFrame."""
+    if hasattr(value, "index") and hasattr(value, "columns"):
+        return tuple(f"{row},{column}" for row in value.index for column in value.columns)
     return tuple(value.keys()) if hasattr(value, "keys") and np.ndim(value) == 1 else None
 
 
