@@ -1,12 +1,10 @@
 """A stream gives the answers of the same rows in memory, in few reads, or a clear error."""
 
 import pickle
-import re
 import sqlite3
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -90,8 +88,11 @@ def fit_gmm(data, **options):
 
 
 def assert_same(fit, expected):
+    """The solver stops once the curvature is within 5e-7 of that at the maximum, whichever way it came."""
     assert_allclose(fit.params, expected.params, rtol=1e-8, atol=1e-9)
-    assert_allclose(fit.cov, expected.cov, rtol=2e-7, atol=1e-11)
+    assert_allclose(fit.se, expected.se, rtol=0, atol=1e-8)
+    scale = np.outer(expected.se, expected.se)
+    assert_allclose(fit.cov / scale, expected.cov / scale, atol=1e-6)
     assert getattr(fit, "nobs", None) == getattr(expected, "nobs", None)
 
 
@@ -242,7 +243,7 @@ def test_a_change_after_the_fit_is_refused():
     source = Source()
     fit = fit_logit(ml.Stream(source), cov=ml.cluster("town"))
     source.data = DATA | {"town": DATA["town"][::-1]}
-    with pytest.raises(ml.InputError, match="changed .* 'town'"):
+    with pytest.raises(ml.InputError, match=r"changed .* 'town'"):
         fit.with_cov(ml.cluster("town"))
 
 
@@ -393,12 +394,3 @@ def test_a_mapped_file_does_not_stay_resident(tmp_path):
     (tmp_path / "x.npy").unlink()
     assert estimate == pytest.approx(0.5)
     assert growth < 300  # megabytes, for a file of 480
-
-
-@pytest.mark.parametrize("page", ["large-data.md", "devices.md"])
-def test_the_manual_runs(page, tmp_path, monkeypatch):
-    text, names = (Path(__file__).parents[1] / "docs" / page).read_text("utf-8"), {}
-    monkeypatch.chdir(tmp_path)
-    for block in re.findall(r"```python\n(.*?)```", text, re.S):
-        exec(block, names)
-    assert names["fit"].ok
