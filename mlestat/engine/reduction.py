@@ -27,7 +27,7 @@ class Reduction(NamedTuple):
 
 
 class _Scatter(NamedTuple):
-    count: float
+    nobs: float
     mass: float
     mean: np.ndarray
     scatter: np.ndarray
@@ -84,5 +84,5 @@ def _merge(one: _Scatter, other: _Scatter) -> _Scatter:
     mass, gap = one.mass + other.mass, other.mean - one.mean
     between = np.outer(gap, gap) * one.mass * other.mass / mass
     return _Scatter(
-        one.count + other.count, mass, one.mean + gap * other.mass / mass, one.scatter + other.scatter + between
+        one.nobs + other.nobs, mass, one.mean + gap * other.mass / mass, one.scatter + other.scatter + between
     )
