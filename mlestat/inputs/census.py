@@ -1,6 +1,7 @@
 """What the first pass learns in passing: the counts, and a sample of rows spread over all the data."""
 
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ class Count(NamedTuple):
     dropped: int = 0
 
     def plus(self, other: "Count") -> "Count":
-        return self._make(map(sum, zip(self, other)))
+        return Count(*map(operator.add, self, other))
 
 
 class Census:

@@ -73,8 +73,9 @@ class PartedData(Data):
         if not offers:
             raise InputError("The data have no rows." + " Is the stream's iterator spent?" * isinstance(own, Reader))
         outlines, headings, streamed = zip(*offers)
-        for theirs in headings:
-            require_same_names(*([heading.name for heading in each] for each in (theirs, headings[0])), "of a process")
+        names = [[heading.name for heading in theirs] for theirs in headings]
+        for theirs in names:
+            require_same_names(theirs, names[0], "of a process")
         if any(outline != outlines[0] for outline in outlines):
             raise InputError("The processes give their columns in different orders, or in different containers.")
         return cls(own, outlines[0], [Heading.widest(each) for each in zip(*headings)], is_joint, any(streamed))
@@ -177,7 +178,7 @@ class PartedData(Data):
             census.add(part)
             if part.rows:
                 yield part
-        step = self._screen._replace(options=list(self._screen.options))
+        step = self._screen._replace(options=dict.fromkeys(self._screen.options))
         counts, shares = zip(*self.gather(lambda: (census.count, census.share), step))
         total = reduce(Count.plus, counts)
         if not total.rows:
