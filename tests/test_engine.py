@@ -13,8 +13,8 @@ from jax.scipy import special, stats
 from numpy.testing import assert_allclose
 
 import mlestat as ml
+from mlestat.engine.binding import bind
 from mlestat.engine.structure import find_structure
-from mlestat.estimators.common import bind
 from mlestat.estimators.likelihood import RowSum
 from mlestat.inputs.parameters import Parameters
 
