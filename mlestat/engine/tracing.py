@@ -1,6 +1,5 @@
 """Traces a user's function of one row."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -20,7 +19,7 @@ from mlestat.engine.mistakes import (
     refuse_misused_columns,
 )
 from mlestat.engine.program import Program, find_program
-from mlestat.errors import InputError
+from mlestat.errors import InputError, warn
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout, Leaf
 from mlestat.inputs.trees import flatten
@@ -77,10 +76,9 @@ def trace(function: RowFunction, layout: Layout, data: Data, role: str) -> Trace
                 traced, dtypes = attempt(wider), wider
     refuse_misused_columns(traced.program.graph, data, role)
     if traced.has_float32:
-        warnings.warn(
+        warn(
             f"{role} closes over a float32 array, which has only 7 digits. If it was made with jax.numpy before "
-            "mlestat was imported, make it afterwards.",
-            stacklevel=4,
+            "mlestat was imported, make it afterwards."
         )
     return traced
 

@@ -1,6 +1,5 @@
 """The replicates of a bootstrap, and the intervals that follow from them."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlestat.engine.simulation import require_count
-from mlestat.errors import EstimationError, InputError
+from mlestat.errors import EstimationError, InputError, warn
 from mlestat.fitting.batch import solve_all
 from mlestat.fitting.problem import Solution
 from mlestat.inference import wald
@@ -53,7 +52,7 @@ class Bootstrap:
             influence = units.totals(vectors if weights is None else vectors * problem.data.select(weights)[:, None])
         result = Bootstrap(estimate, replicates, influence, units.original, resamples.label, dict(failures))
         for note in result._notes():
-            warnings.warn(note, stacklevel=5)
+            warn(note)
         return result
 
     @property

@@ -1,6 +1,5 @@
 """Estimates with their covariance, and what follows from those two alone."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -13,7 +12,7 @@ from mlestat.covariance.kinds import Meat, Variance
 from mlestat.engine.binding import bind
 from mlestat.engine.devices import current_device
 from mlestat.engine.sums import VectorSum
-from mlestat.errors import InputError
+from mlestat.errors import InputError, warn
 from mlestat.fitting.problem import Solution
 from mlestat.inference import profile, tests, wald
 from mlestat.inference.delta import Transformed, per_row, transform
@@ -242,7 +241,7 @@ class Estimate:
                 f"The gradient of {listing(layout.named(found.stationary))} is zero at the estimate, so the delta "
                 "method gives no standard error. Use a profile interval."
             )
-            warnings.warn(notes[0], stacklevel=4)
+            warn(notes[0])
         endless = np.full(found.constant.size, np.inf)
         changes = {"layout": layout, "lower": -endless, "upper": endless, "held": found.constant}
         description = replace(self._description, **changes, title=title, notes=tuple(notes))  # type: ignore[arg-type]
@@ -261,7 +260,7 @@ class Estimate:
         )
         if (negative | self._description.held).all():
             raise InputError(text)
-        warnings.warn(text, stacklevel=4)
+        warn(text)
         return replace(self, _description=replace(self._description, notes=(*self._description.notes, text)))
 
     def _tidy(self, level: float) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """One fit for each label."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 
 from mlestat.covariance.kinds import as_covariance
-from mlestat.errors import EstimationError, InputError
+from mlestat.errors import EstimationError, InputError, warn
 from mlestat.fitting import host
 from mlestat.fitting.batch import Batch, solve_all
 from mlestat.fitting.groups import Groups
@@ -57,7 +56,7 @@ class GroupedFit(Fit):
         description, details = replace(description, groups=members.labels), Details(verdicts, members, batch)
         fit = GroupedFit(results.estimate, results.basis, results.meat, description, None, numbers, report, details)
         if starts is None and not fit.ok.all():
-            warnings.warn(fit.message, stacklevel=4)
+            warn(fit.message)
         return fit
 
     @property
@@ -123,7 +122,7 @@ class GroupedFit(Fit):
         if all(own is None for own in answers):
             raise refusal
         if refused:
-            warnings.warn(f"{refused:,} groups with an estimate give NaN here. The last said: {refusal}", stacklevel=4)
+            warn(f"{refused:,} groups with an estimate give NaN here. The last said: {refusal}")
         return answers
 
     def _test_each(self, test: Any) -> TestResult:
