@@ -5,6 +5,7 @@
 """
 
 import argparse
+import os
 import resource
 import sys
 import tempfile
@@ -39,9 +40,26 @@ def write_parquet(path, rows):
             writer.write_table(pa.table([*data["x"].T, data["y"]], schema))
 
 
-def time_read(path):
-    """The quicker of two bare reads, which also bring the file into the system's cache."""
+def bypass_cache():
+    """Makes each read start from the disk, as that of a file larger than memory does."""
     import pyarrow.parquet as pq
+
+    class Uncached(pq.ParquetFile):
+        def __init__(self, path, **options):
+            with open(path, "rb") as file:
+                os.fsync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            super().__init__(path, **options)
+
+    pq.ParquetFile = Uncached
+
+
+def time_read(path, is_cold):
+    """The quicker of two bare reads, with and without a buffer."""
+    import pyarrow.parquet as pq
+
+    if is_cold:
+        bypass_cache()
 
     def read(**options):
         start = time.perf_counter()
@@ -52,12 +70,14 @@ def time_read(path):
     return min(read(pre_buffer=False), read(pre_buffer=False, buffer_size=1 << 20))
 
 
-def time_parquet_fit(path, model):
+def time_parquet_fit(path, is_cold, model):
     """Seconds with compilation, the bytes read over the file's size, peak memory, and the largest error in z."""
     import jax.numpy as jnp
 
     import mlestat as ml
 
+    if is_cold:
+        bypass_cache()
     covariates = lambda row: jnp.stack([row[name] for name in COVARIATES])
     bytes_read = lambda: int(Path("/proc/self/io").read_text().split()[1])
     stream, zeros = ml.Stream.parquet(path), np.zeros(len(COVARIATES))
@@ -73,11 +93,11 @@ def time_parquet_fit(path, model):
     return seconds, reads, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, error
 
 
-def parquet(path):
-    read, met = in_fresh_process(time_read, path), True
+def parquet(path, is_cold):
+    read, met = in_fresh_process(time_read, path, is_cold), True
     print(f"{path.stat().st_size / 1e9:.2f} GB of Parquet, which pyarrow reads in {read:.2f} s")
     for model, most_reads in _MOST_READS.items():
-        seconds, reads, peak, error = in_fresh_process(time_parquet_fit, path, model)
+        seconds, reads, peak, error = in_fresh_process(time_parquet_fit, path, is_cold, model)
         overhead = seconds / (reads * read)
         ok = peak < _MOST_BYTES and reads <= most_reads and error < 5
         ok &= model != "logit" or overhead <= _MOST_OVERHEAD
@@ -148,6 +168,7 @@ def main():
     parser.add_argument("target", choices=["parquet", "growth"])
     parser.add_argument("--rows", type=float, help="5e7 for parquet, and 1e7 for the larger size of growth")
     parser.add_argument("--file", type=Path, help="keep the Parquet file here, and use it again if it exists")
+    parser.add_argument("--cold", action="store_true", help="drop the file from the system's cache before each read")
     parser.add_argument("--estimators", nargs="+", choices=ESTIMATORS, default=list(ESTIMATORS))
     arguments = parser.parse_args()
     if arguments.target == "growth":
@@ -156,7 +177,7 @@ def main():
         path = arguments.file or Path(folder) / "logit.parquet"
         if not path.exists():
             in_fresh_process(write_parquet, path, int(arguments.rows or 5e7))
-        return parquet(path)
+        return parquet(path, arguments.cold)
 
 
 if __name__ == "__main__":

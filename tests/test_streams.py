@@ -170,6 +170,14 @@ def test_reads(estimator, most):
     assert source.reads <= most
 
 
+@pytest.mark.parametrize("estimator", [gamma_moments, exponential])
+@pytest.mark.parametrize("scale", [1e-170, 1.0, 1e6, 1e170])
+def test_sampling_weights_cost_no_further_read(estimator, scale):
+    source, options = Source(DATA | {"weight": scale * DATA["weight"]}), {"weights": "weight", "frequencies": "count"}
+    assert_same(estimator(ml.Stream(source), **options), estimator(DATA, **options))
+    assert source.reads == 1 or abs(np.log10(scale)) > 100  # whose squares leave the range of floats
+
+
 def test_batch_ends_change_no_bit_and_compile_nothing():
     first, compiled = fit_logit(stream()), []
     listen = lambda event, *_, **__: compiled.append(event) if event.endswith("backend_compile_duration") else None

@@ -33,7 +33,7 @@ def _blocks(vectors: RowVectors, sources: Sequence[Any]) -> Iterator[Cells]:
     function = vectors.function
     assert isinstance(function, PartedFunction)
     positions = [function.data.position(source, "ml.cluster") for source in sources]
-    for part in function.parts([position for position in positions if position is not None]):
+    for part in function.parts(labels=[position for position in positions if position is not None]):
         data = part.data
         labels = [data.select(read_labels(data, source, "ml.cluster")) for source in sources]
         for rows, block in replace(vectors, function=part).weighted_blocks(data.frequencies, data.weights):

@@ -38,9 +38,9 @@ class PartedFunction(RowFunction):
         traced = self.traced._replace(constants=[*self.traced.constants, *constants])
         return self.alongside(traced._replace(program=self.program.variant(transform)))
 
-    def parts(self, labels: Sequence[int] = ()) -> Iterator[RowFunction]:
+    def parts(self, needs_scale: bool = True, labels: Sequence[int] = ()) -> Iterator[RowFunction]:
         numbers = {position: node.dtype for position, node in self.program.graph.columns.items()}
-        for part in self.data.parts(Request(numbers, labels)):
+        for part in self.data.parts(Request(numbers, labels, needs_scale)):
             function = self._resident if self._resident and self._resident.data is part else self.on(part)
             function.program = self.program
             self._resident = None if self.data.is_streamed else function

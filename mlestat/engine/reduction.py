@@ -3,7 +3,7 @@
 That covers exponential families and moment estimators, whose cost then no longer depends on the number of rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce as fold
 from typing import Any, NamedTuple
@@ -18,12 +18,13 @@ from mlestat.numerics.arrays import Array
 
 _SINGULAR = 1e-11  # an eigenvalue of the features' correlations that leaves five digits
 _FAR = 1e3  # a mean of this many standard deviations can be the cause of it
-_FEW = 6
+_UNDERFLOW = 1e-200  # a smaller sum of squared weights may have lost digits
 
 
 class Reduction(NamedTuple):
     data: Data
     cancels: bool  # the features are so far from zero that rounding has swallowed what sets them apart
+    squared: Data | None = None  # the same under squared sampling weights, where that saves reading a stream again
 
 
 class _Scatter(NamedTuple):
@@ -45,13 +46,29 @@ def from_features(graph: Graph) -> Graph:
 
 def reduce(function: Any, features: Sequence[Node]) -> Reduction | None:
     """`function` gives each row's features. None if any is not finite."""
+    data = function.data
+    saves_reads = data.is_streamed and data.weights is not None
+
+    def summarise(part: Any) -> list[_Scatter]:
+        if not saves_reads:
+            return [_summarise(part)]
+        return [_summarise(part), _summarise(part.on(replace(part.data, weights=part.data.weights**2)))]
+
     with np.errstate(all="ignore"):
-        summaries = function.data.gather(lambda: fold(_merge, map(_summarise, function.parts()), None), "reduction")
-        summary = fold(_merge, filter(None, summaries), None)
-    assert summary is not None
-    count, mass, mean, scatter = summary
-    if not np.isfinite(scatter).all():
+        own = lambda: _merge_all(map(summarise, function.parts(needs_scale=False)))
+        summary, *others = _merge_all(data.gather(own, "reduction"))
+    if not np.isfinite(summary.scatter).all():
         return None
+    reduction = Reduction(*_stand_in(summary, features, summary.nobs))
+    if others and (squared := others[0]).mass > _UNDERFLOW and np.isfinite(squared.scatter).all():
+        count = squared.mass / (summary.mass / summary.nobs) ** 2
+        return reduction._replace(squared=_stand_in(squared, features, count)[0])
+    return reduction
+
+
+def _stand_in(summary: _Scatter, features: Sequence[Node], count: float) -> tuple[Data, bool]:
+    """Rows with this mean and scatter, whose frequencies add up to `count`; and whether the features cancel."""
+    _, mass, mean, scatter = summary
     spread = np.sqrt(np.maximum(scatter.diagonal(), 0) / mass)
     varies = spread > 0
     scale = np.where(varies, spread, 1.0)
@@ -61,7 +78,7 @@ def reduce(function: Any, features: Sequence[Node]) -> Reduction | None:
     data = Data.read([part.reshape(len(part), *node.shape).copy() for part, node in zip(rows, features)])
     collinear = np.linalg.norm(vectors[:, eigenvalues < _SINGULAR], axis=1) > 0.01
     cancels = (collinear & varies & (np.abs(mean) > _FAR * spread)).any()
-    return Reduction(data.with_factors(np.full(data.rows, count / data.rows), None), bool(cancels))
+    return data.with_factors(np.full(data.rows, count / data.rows), None), bool(cancels)
 
 
 def _summarise(part: Any) -> _Scatter:
@@ -82,11 +99,13 @@ def _sums(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Array, 
     return weighted.sum(axis=1), weighted @ values.T
 
 
-def _merge(one: _Scatter | None, other: _Scatter) -> _Scatter | None:
-    if one is None:
-        return other
+def _merge_all(summaries: Iterable[list[_Scatter]]) -> list[_Scatter]:
+    """An empty list stands for a process with no rows."""
+    return fold(lambda one, other: list(map(_merge, one, other)) or one or other, summaries, [])
+
+
+def _merge(one: _Scatter, other: _Scatter) -> _Scatter:
     mass, gap = one.mass + other.mass, other.mean - one.mean
-    between = np.outer(gap, gap) * one.mass * other.mass / mass
-    return _Scatter(
-        one.nobs + other.nobs, mass, one.mean + gap * other.mass / mass, one.scatter + other.scatter + between
-    )
+    share = np.divide(other.mass, mass)
+    between = np.outer(gap, gap) * one.mass * share
+    return _Scatter(one.nobs + other.nobs, mass, one.mean + gap * share, one.scatter + other.scatter + between)

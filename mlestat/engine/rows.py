@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -54,8 +55,8 @@ class RowFunction:
         """The columns that are read, by position."""
         return {i: self.data.select(self.data.columns[i].values) for i in self.program.graph.columns}
 
-    def parts(self) -> Iterator["RowFunction"]:
-        """The function on each stretch of rows that is in memory at once."""
+    def parts(self, needs_scale: bool = True) -> Iterator["RowFunction"]:
+        """The function on each stretch of rows that is in memory at once, with weights of mean one if need be."""
         yield self
 
     def variant(self, transform: Callable[[Graph], Graph], *constants: Array) -> "RowFunction":
@@ -75,11 +76,18 @@ class RowFunction:
 
     @cached_property
     def compact(self) -> "RowFunction":
-        """A function with the same sums, on as few rows as will do. Without weights, its scatter is the same too."""
-        if self.is_small or self.reduction is None or self.reduction.cancels:
+        """A function with the same weighted sums and scatter, on as few rows as will do."""
+        return self._reduced(attrgetter("data"))
+
+    @cached_property
+    def compact_squared(self) -> "RowFunction":
+        """The same for the scatter under squared sampling weights, which is the meat of a sandwich."""
+        return self.compact if self.data.weights is None else self._reduced(attrgetter("squared"))
+
+    def _reduced(self, choose: Callable[[Any], Data | None]) -> "RowFunction":
+        if self.is_small or self.reduction is None or self.reduction.cancels or not (data := choose(self.reduction)):
             return self
-        traced = self.traced._replace(program=self.program.variant(reduction.from_features))
-        return RowFunction(traced, self.reduction.data)
+        return RowFunction(self.traced._replace(program=self.program.variant(reduction.from_features)), data)
 
     def subsample(self) -> "RowFunction | None":
         """The function on rows spread over all the data, if there are enough for that to pay."""

@@ -70,7 +70,7 @@ class RowVectors:
 
     def _moments(self, power: int) -> tuple[Array, Array]:
         centre = self.centre + np.zeros(self.basis.shape[1])
-        function = self.function.compact if self.data.weights is None else self.function
+        function = self.function.compact if power == 1 else self.function.compact_squared
         return function.sum(kernels.moments_of(self.kernel), np.asarray(power), centre, *self.arguments)
 
 

@@ -57,5 +57,5 @@ class Census:
 
 
 def _below(piece: Mapping[Any, np.ndarray], share: float) -> dict[Any, np.ndarray]:
-    chosen = piece["tickets"] < share
-    return {key: values if chosen.all() else values[chosen] for key, values in piece.items()}
+    chosen = np.flatnonzero(piece["tickets"] < share)
+    return {key: values if len(chosen) == len(values) else values.take(chosen, 0) for key, values in piece.items()}

@@ -101,7 +101,7 @@ class PartedData(Data):
 
     def parts(self, request: Request) -> Iterator[Data]:
         """One pass over this process's rows. All processes make it together, and to its end."""
-        if self._survey is None and self.weights is None:
+        if self._survey is None and (self.weights is None or not request.needs_scale):
             return self._first_pass(request)
         scale = self.weight_scale
         if isinstance(self._own, Data):

@@ -41,7 +41,8 @@ def exchange(own: T, step: Any = None) -> list[T]:
         raise _known(
             InputError(
                 "The processes are not making the same call. Only their rows may differ: give each the same "
-                "function, constants, start and options, none computed from its own rows. For separate fits, "
+                "function, constants, start and options, none computed from its own rows, and the same kind of "
+                "processor and versions of libraries, so that all round alike. For separate fits, "
                 "use `with jax.default_device(jax.local_devices()[0])`."
             )
         )

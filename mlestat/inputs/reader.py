@@ -1,6 +1,6 @@
 """Reads a stream into parts of one size, whatever its batches, and checks each pass against the earlier ones.
 
-Rows are copied, so a source may reuse its buffers, and no result depends on where the batches end.
+So no result depends on where the batches end. Rows are copied wherever the source may reuse its buffers.
 """
 
 import math
@@ -29,6 +29,7 @@ class Request(NamedTuple):
 
     numbers: Mapping[int, np.dtype]  # with the type in which the function takes each
     labels: Sequence[int] = ()
+    needs_scale: bool = True  # whether sampling weights must have a mean of one, which takes an earlier pass
 
 
 class Reader:
@@ -45,7 +46,7 @@ class Reader:
             width = sum(math.prod(headings[i].row_shape) for i in request.numbers)
             self._part_rows = min(1 << (_PART_ELEMENTS // max(width, 1) | 1).bit_length() - 1, _PART_ROWS)
         names = [headings[i].name for i in sorted({*request.numbers, *request.labels})]
-        batches, thread = self._begun or self._stream._read(names), self._thread
+        batches, thread = self._begun or self._stream._read(names, self._part_rows), self._thread
         self._begun, self._thread, self.example = None, _new_thread(), None
         drafts = self._cut(batches, _Draft(headings, request, 0, self._part_rows))
         with thread:
@@ -59,7 +60,7 @@ class Reader:
             taken, named = 0, {column.name: column for column in columns}
             labels = {i: named[draft.headings[i].name].labels() for i in draft.request.labels}
             while taken < columns[0].shape[0]:
-                taken += draft.take(named, labels, taken)
+                taken += draft.take(named, labels, taken, self._stream._may_overwrite)
                 if draft.filled == draft.size:
                     yield draft
                     draft = _Draft(draft.headings, draft.request, draft.start + draft.size, draft.size)
@@ -92,14 +93,18 @@ class _Draft:
         self._numbers = {i: aligned_empty((size, *headings[i].row_shape)) for i in request.numbers}
         self._labels: dict[int, list[_Labels]] = {i: [] for i in request.labels}
 
-    def take(self, batch: Mapping[str, Column], labels: Mapping[int, _Labels], first: int) -> int:
-        """Copies as many rows of the batch as fit, from this one on, and counts them."""
+    def take(self, batch: Mapping[str, Column], labels: Mapping[int, _Labels], first: int, must_copy: bool) -> int:
+        """Takes as many rows of the batch as fit, from this one on, and counts them."""
         count = min(self.size - self.filled, next(iter(batch.values())).shape[0] - first)
         rows, place = slice(first, first + count), f"from row {self.start + self.filled:,} of the stream"
         for i, buffer in self._numbers.items():
             column, target = batch[self.headings[i].name], buffer[self.filled : self.filled + count]
             self.headings[i].require_alike(column, place)
-            target[...] = values = np.asarray(column.values)[rows]
+            values = np.asarray(column.values)[rows]
+            if not must_copy and count == self.size and values.dtype == float and values.flags.c_contiguous:
+                self._numbers[i] = target = values
+            else:
+                target[...] = values
             _require_exact(column.name, values, target, self.request.numbers[i], place)
             release_pages(values)
         for i, (own, missing) in labels.items():

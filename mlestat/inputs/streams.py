@@ -15,7 +15,7 @@ from mlestat.inputs.trees import Outline
 
 Batch = tuple[Outline, list[Column]]
 
-_PARQUET_ROWS, _PARQUET_BUFFER = 1 << 16, 1 << 20
+_PARQUET_BUFFER = 1 << 18  # bytes for each column
 
 
 class Stream:
@@ -31,6 +31,8 @@ class Stream:
         make_batches: Called once for each pass, on a thread of its own. Every pass must give the same rows in the
             same order. A batch is anything that an estimator takes as data, with any number of rows.
     """
+
+    _may_overwrite = True  # a batch that it has handed over
 
     def __init__(self, make_batches: Callable[[], Iterable[Any]]) -> None:
         if not callable(make_batches):
@@ -51,12 +53,12 @@ class Stream:
 
     def _peek(self) -> tuple[Batch | None, Iterator[Batch] | None]:
         """A batch that shows the columns, if there is one; and the whole pass, if that had to begin for it."""
-        batches = self._read(())
+        batches = self._read((), 1)
         first = next(batches, None)
         return first, chain([first] if first else [], batches)
 
-    def _read(self, names: Sequence[str]) -> Iterator[Batch]:
-        """The batches that have rows, with at least the named columns."""
+    def _read(self, names: Sequence[str], rows: int) -> Iterator[Batch]:
+        """The batches that have rows, with at least the named columns, and this many rows where there is a choice."""
         batches = self._make_batches()
         is_batch = isinstance(batches, Mapping) or hasattr(batches, "shape") or tables.as_table(batches) is not None
         if is_batch or not isinstance(batches, Iterable):
@@ -82,6 +84,8 @@ class Stream:
 
 
 class _Parquet(Stream):
+    _may_overwrite = False
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._arrow, self._parquet, self._dataset = (
@@ -100,8 +104,8 @@ class _Parquet(Stream):
         blank = lambda field: self._arrow.nulls(1, field.type)
         return read_columns({f.name: row[f.name] if f.name in vague else blank(f) for f in schema}), None
 
-    def _read(self, names: Sequence[str]) -> Iterator[Batch]:
-        return map(read_columns, self._tables(names, _PARQUET_ROWS))
+    def _read(self, names: Sequence[str], rows: int) -> Iterator[Batch]:
+        return map(read_columns, self._tables(names, rows))
 
     def _find_files(self) -> Any:
         with self._refusing_damage(self._path):
