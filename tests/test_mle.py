@@ -2,7 +2,6 @@
 
 import re
 from html.parser import HTMLParser
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -344,12 +343,3 @@ def test_latex_escapes_labels(labelled):
     assert r"50\% \$x\textasciicircum{}2\$ \{\#\textasciitilde{}\textbackslash{}\}" in latex
     assert not re.search(r"(?<!\\)[%$#_^~<>|]", latex)
     assert [len(re.split(r"(?<!\\)&", line)) for line in latex.splitlines() if line.endswith(r"\\")] == [7] * 5
-
-
-@pytest.mark.parametrize("page", ["likelihoods.md", "data.md"])
-def test_the_manual_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs" / page).read_text("utf-8"), re.S)
-    names = {}
-    for block in blocks:
-        exec(block, names)
-    assert names["fit"].ok

@@ -92,6 +92,8 @@ def _root(matrix: Any, count: int, option: str) -> Array:
         raise InputError(f"{option} must be a {count} by {count} matrix, one row for each moment, not {matrix.shape}.")
     if xp is not np:
         return xp.linalg.cholesky(matrix)
+    if np.isnan(matrix).any():
+        raise InputError(f"{option} holds NaN. If it was computed from the data, leave out rows with missing values.")
     with np.errstate(all="ignore"):
         scale = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
         scaled = matrix / scale / scale[:, None]
