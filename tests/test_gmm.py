@@ -215,6 +215,7 @@ def test_j_and_s_tests_have_their_size():
         ({"weighting": -np.eye(5)}, "no negative eigenvalue"),
         ({"weighting": np.eye(5), "first_weight": np.eye(5)}, "no use"),
         ({"cov": "observed"}, "no likelihood"),
+        ({"weighting": np.full((Z.shape[1],) * 2, np.nan)}, "missing values"),
     ],
 )
 def test_options_that_cannot_be_honoured_are_refused(options, message):

@@ -194,7 +194,7 @@ class Estimate:
         if self._source is None:
             raise InputError(
                 f"{request} needs the function and the data, which a result does not carry through pickling, out "
-                "of jit or vmap, or through a second delta. Ask for it on the original fit."
+                "of jit or vmap, into predictions or through a second delta. Ask the original fit, or its delta."
             )
         return self._source.solution
 
