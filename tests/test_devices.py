@@ -178,6 +178,7 @@ def two_processes(rank, port):
     assert_same(fit.average(logit), expected.average(logit))
 
     spoil = lambda name, value: own(data=DATA | {name: np.where(np.arange(ROWS) == 5007, value, DATA[name])})
+    frame = {name: own()[name] for name in ("y", "weight", "count")}
     mine["y"][0] += rank
     for call, message in [
         (lambda: fit.with_cov("sandwich"), "has changed since the fit"),
@@ -192,6 +193,7 @@ def two_processes(rank, port):
         (lambda: fit_logit(own(), start=[0, 0, rank / 10]), "not making the same call"),
         (lambda: fit_logit(own(), cov=["observed", "sandwich"][rank]), "not making the same call"),
         (lambda: ml.moments(lambda row: row["y"] + rank, lambda mean: mean, own(), 0.0), "not making the same call"),
+        (lambda: fit_logit(ml.design(frame, y="y", x="scale(weight) + count")), "make one design"),
         (lambda: fit_logit(own(), cov=ml.hac(3)), "one process"),
         (lambda: fit_logit(own()).bootstrap(10), "shared among several processes"),
         (lambda: alone(fit_logit, spread), "spread over several processes"),

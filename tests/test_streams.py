@@ -268,6 +268,7 @@ def test_one_iterator_serves_one_pass():
         (DATA, "iterator or a list of batches"),
         ([DATA, {"x": DATA["x"], "y": DATA["y"]}], "columns in batch 1 .* differ"),
         ([DATA, DATA | {"x": DATA["x"][:, :2]}], r"shape \(2,\) from row 6,000"),
+        ([DATA | {"x": pd.DataFrame(DATA["x"])[order]} for order in ([0, 1, 2], [0, 2, 1])], "keep its columns"),
         ([DATA, DATA | {"y": DATA["town"]}], "'y', from row 6,000 of the stream, holds text"),
         ([DATA, DATA | {"y": DATA["y"][1:]}], "In batch 1 .* 5,999 rows"),
         ([DATA, changed("y", [17, 18], np.nan)], r"missing .* 2 of the first 6,144 rows \(rows 6017 and 6018\)"),
@@ -298,6 +299,18 @@ def test_indices_keep_their_meaning():
         effects(ml.Stream(lambda: [batch(pd.Categorical(list(labels))) for labels in ("abb", "bcc")]))
 
 
+@pytest.mark.parametrize("formula", ["scale(z)", "bs(z, df=4)", "town"])
+def test_batches_must_share_the_coding_of_a_design(formula):
+    frame = pd.DataFrame({"y": DATA["y"], "z": DATA["z"], "town": np.repeat(list("acbc"), ROWS // 4)})
+    halves, whole = (frame[: ROWS // 2], frame[ROWS // 2 :]), ml.design(frame, y="y", x=formula)
+    fit = lambda data, size: ml.mle(logit, data, np.zeros(size))
+    size = len(whole.labels("x"))
+    assert_same(fit(ml.Stream(lambda: map(whole.apply, halves)), size), fit(whole, size))
+    apart = [ml.design(half, y="y", x=formula) for half in halves]
+    with pytest.raises(ml.InputError, match="'x' stand for other things from row 3,000"):
+        fit(ml.Stream(lambda: apart), len(apart[0].labels("x")))
+
+
 def test_an_error_in_the_source_is_passed_on():
     def batches():
         yield DATA
@@ -313,6 +326,7 @@ def test_an_error_in_the_source_is_passed_on():
         lambda fit: fit.scores(),
         lambda fit: fit.influence(),
         lambda fit: fit.bootstrap(10),
+        lambda _: fit_gmm(stream()).confidence_set("theta[0]"),
         lambda fit: fit.vuong_test(fit),
         lambda fit: fit.predict(logit, stream()),
         lambda fit: fit.with_cov(ml.expected(simulate=lambda key, beta, row: {"y": row["y"]})),
@@ -353,6 +367,10 @@ def test_parquet(folder, in_memory):
     data, cov = DATA | {"year": np.repeat([0, 2], [2500, 3500])}, ml.cluster("year", "town")
     assert_same(exponential(ml.Stream.parquet(folder), cov=cov), exponential(data, cov=cov))
     assert exponential(ml.Stream.parquet(folder / "year=0" / "part.parquet")).nobs == 2500
+    assert_same(fit_logit(ml.Stream.parquet(folder.glob("*/*.parquet"))), in_memory)
+    for estimator in (fit_logit, exponential):
+        with pytest.raises(ml.InputError, match="no rows"):
+            estimator(ml.Stream.parquet(folder / "year=1"))
 
 
 def test_parquet_reads_only_the_columns_in_use(folder, monkeypatch):
@@ -376,8 +394,13 @@ def test_damaged_parquet_is_refused(folder):
     pq.write_table(pa.table({"y": DATA["y"]}), last)
     with pytest.raises(ml.InputError, match=r"columns of .* differ .* 'z'"):
         exponential(ml.Stream.parquet(folder), missing="drop")
-    with pytest.raises(ml.InputError, match="no file or folder"):
-        ml.Stream.parquet(folder / "absent")
+    pq.write_table(pa.table({"z": DATA["z"]}), last, write_page_checksum=True, compression=None, use_dictionary=False)
+    last.write_bytes(last.read_bytes().replace(DATA["z"][100].tobytes(), bytes(8)))
+    with pytest.raises(ml.InputError, match="damaged"):
+        exponential(ml.Stream.parquet(last))
+    for path in (folder / "absent", [last, folder / "absent"]):
+        with pytest.raises(ml.InputError, match=r"no file or folder .*absent"):
+            ml.Stream.parquet(path)
 
 
 MAPPED = """

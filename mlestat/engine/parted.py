@@ -66,7 +66,7 @@ class PartedFunction(RowFunction):
         return _add(self.data.gather(own, (kernel.__name__, _bits(arguments))))
 
     def each(self, kernel: Callable[..., Any], *arguments: Array) -> NoReturn:
-        self.data.require_in_memory("A result for each row")
+        self.data.require_in_memory("A result for each row, as from scores, influence or predict,")
 
     def digests(self, earlier_rows: int = 0) -> dict[str, np.ndarray]:
         def own() -> Iterator[dict[str, np.ndarray]]:

@@ -67,7 +67,7 @@ class MomentProblem(Problem):
 
     def updated_criterion(self, covariance: Covariance) -> tuple[Criterion, int]:
         assert self.stage is not None
-        self.data.require_in_memory("The continuously updated criterion")
+        self.data.require_in_memory('The criterion behind weighting="cue", the S test and confidence_set')
         if self.noise is not None:
             raise InputError("The continuously updated criterion would leave out the noise of the simulated mean.")
         robust = covariance if isinstance(covariance, Robust) else self.covariance

@@ -19,6 +19,7 @@ class Count(NamedTuple):
     nobs: int = 0
     mass: float = 0.0  # the sum of frequency times sampling weight, as given
     dropped: int = 0
+    length: int = 0  # with the rows that do not count
 
     def plus(self, other: "Count") -> "Count":
         return Count(*map(operator.add, self, other))
@@ -35,7 +36,7 @@ class Census:
         self._pieces: list[dict[Any, np.ndarray]] = []
 
     def add(self, part: Data) -> None:
-        self.count = self.count.plus(Count(part.rows, part.nobs, part.mass, part.dropped_rows))
+        self.count = self.count.plus(Count(part.rows, part.nobs, part.mass, part.dropped_rows, part.length))
         self.share = min(self._capacity / max(self.count.rows, 1), 1.0)
         tickets = self._random.random(part.rows)
         chosen = np.flatnonzero(tickets < self.share)

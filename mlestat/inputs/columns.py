@@ -34,6 +34,7 @@ class Column:
     convert: Callable[[], Array] | None = None  # gives the numbers, where the source is not yet an array of them
     flaw: str | None = None  # why it cannot be read, where its type does not say
     is_coded: bool = False  # its values are positions among categories
+    coding: str = ""  # what the entries of a row stand for, where a table or a formula says so
 
     @cached_property
     def values(self) -> Array:
@@ -176,7 +177,8 @@ def _read_frame(name: str, frame: Any) -> Column:
                 return native.to_numpy()  # a view, where pandas holds one block
         return np.array([part.values for part in parts]).T.reshape(frame.shape)
 
-    return Column(name, frame, frame.shape, np.result_type(bool, *(p.dtype for p in parts if p.dtype)), convert)
+    dtype = np.result_type(bool, *(part.dtype for part in parts if part.dtype))
+    return Column(name, frame, frame.shape, dtype, convert, coding=repr(frame.columns))
 
 
 def _read_array(name: str, leaf: Any) -> Column:

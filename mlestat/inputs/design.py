@@ -123,6 +123,10 @@ class Design(Mapping[str, np.ndarray]):
                 )
         return Design.evaluate(variables, formulas, {key: own.gaps(variables) for key, own in formulas.items()})
 
+    def coding(self, key: str) -> str:
+        """Equal for two designs only if they use the same levels, centres and knots."""
+        return self._formula(key).coding
+
     def find_column(self, name: str, option: str) -> Column:
         """The column of the frame, or the scalar, that an option such as `weights` names."""
         formula, own = self._formulas.get(name), self._frame.columns.get(name)

@@ -1,5 +1,6 @@
 """One formula, and the coding that formulaic learns for it."""
 
+import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -47,6 +48,13 @@ class Formula:
         if context.get("np") is np:  # formulaic has its own, and a module cannot be pickled
             del context["np"]
         return cls(title, is_scalar, terms, mentions, kinds, context)
+
+    @property
+    def coding(self) -> str:
+        """All that it has learnt from the data, to the last digit."""
+        levels = [state.get("categories") for _, state in self.spec.encoder_state.values()]
+        with np.printoptions(floatmode="unique", threshold=sys.maxsize, legacy="1.25"):
+            return repr((self.labels, levels, self.spec.transform_state))
 
     def gaps(self, frame: Variables) -> dict[str, np.ndarray]:
         """The rows that each column misses, unless the formula itself deals with them."""

@@ -1,14 +1,17 @@
 """What a column is, apart from its values: all that the batches of a stream, and the processes, must share."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from mlestat.errors import InputError
 from mlestat.inputs import tables
-from mlestat.inputs.columns import Column
+from mlestat.inputs.columns import Column, read_columns
+from mlestat.inputs.design import Design
 from mlestat.inputs.layout import listing
+from mlestat.inputs.trees import Outline
 
 _ANY_LENGTH = 1009  # tracing needs some number of rows, unlike the length of any parameter
 
@@ -19,11 +22,12 @@ class Heading(NamedTuple):
     dtype: np.dtype | None
     flaw: str
     categories: tuple[Any, ...] | None
+    coding: str
 
     @classmethod
     def of(cls, column: Column) -> "Heading":
         flaw = column.describe_flaw() if column.dtype is None else ""
-        return cls(column.name, column.shape[1:], column.dtype, flaw, _categories(column))
+        return cls(column.name, column.shape[1:], column.dtype, flaw, _categories(column), column.coding)
 
     @staticmethod
     def widest(headings: Sequence["Heading"]) -> "Heading":
@@ -52,6 +56,19 @@ class Heading(NamedTuple):
                 f"Column {self.name!r} has other categories {place} than before, so its codes would change their "
                 "meaning. Declare the same categories everywhere, or store integer codes."
             )
+        if column.coding and self.coding and column.coding != self.coding:
+            raise InputError(
+                f"The entries of {self.name!r} stand for other things {place} than before. A table must keep its "
+                "columns and their order. For formulas, make one design, and code all rows with its apply method."
+            )
+
+
+def read_part(data: Any) -> tuple[Outline, list[Column]] | None:
+    """The columns of a batch, or of one process. None if there are no rows."""
+    outline, columns = read_columns(data, may_be_empty=True)
+    if isinstance(data, Design):
+        columns = [replace(column, coding=data.coding(column.name)) for column in columns]
+    return (outline, columns) if columns and columns[0].shape[0] else None
 
 
 def require_same_names(found: Sequence[str], expected: Sequence[str], place: str) -> None:

@@ -10,15 +10,17 @@ import numpy as np
 from mlestat.errors import InputError
 from mlestat.inputs import processes
 from mlestat.inputs.census import Census, Count
-from mlestat.inputs.columns import Column, read_columns
+from mlestat.inputs.columns import Column
 from mlestat.inputs.data import Data, Screen
-from mlestat.inputs.headings import Heading, require_same_names
+from mlestat.inputs.headings import Heading, read_part, require_same_names
 from mlestat.inputs.reader import Reader, Request
 from mlestat.inputs.streams import Stream
 from mlestat.inputs.trees import Outline
 from mlestat.numerics.arrays import under_transformation
 
 T = TypeVar("T")
+
+_NO_ROWS = "The data have no rows."
 
 
 class _Survey(NamedTuple):
@@ -37,10 +39,8 @@ def read_data(data: Any) -> Data:
         return PartedData.agreed(reader, reader.example, is_joint)
     if not is_joint:
         return Data.read(data)
-    outline, columns = read_columns(data, may_be_empty=True)
-    if not (columns and columns[0].shape[0]):
-        return PartedData.agreed(None, None, is_joint)
-    return PartedData.agreed(Data(outline, columns), (outline, columns), is_joint)
+    own = read_part(data)
+    return PartedData.agreed(own and Data(*own), own, is_joint)
 
 
 class PartedData(Data):
@@ -71,7 +71,7 @@ class PartedData(Data):
         offer = example and (example[0], [Heading.of(column) for column in example[1]], isinstance(own, Reader))
         offers = [each for each in (processes.exchange(offer, "columns") if is_joint else [offer]) if each]
         if not offers:
-            raise InputError("The data have no rows." + " Is the stream's iterator spent?" * isinstance(own, Reader))
+            raise InputError("The stream has no rows, or is spent." if isinstance(own, Reader) else _NO_ROWS)
         outlines, headings, streamed = zip(*offers)
         names = [[heading.name for heading in theirs] for theirs in headings]
         for theirs in names:
@@ -182,7 +182,7 @@ class PartedData(Data):
         counts, shares = zip(*self.gather(lambda: (census.count, census.share), step))
         total = reduce(Count.plus, counts)
         if not total.rows:
-            raise self._screen.no_rows_left(total.dropped)
+            raise self._screen.no_rows_left(total.dropped) if total.length else InputError(_NO_ROWS)
         earlier = sum(count.rows for count in counts[: jax.process_index() * self.is_joint])
         self._survey = _Survey(census, total, earlier, min(shares))
         if isinstance(self._own, Data):

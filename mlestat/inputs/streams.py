@@ -10,10 +10,11 @@ from mlestat.errors import InputError
 from mlestat.extras import require
 from mlestat.inputs import tables
 from mlestat.inputs.columns import Column, read_columns
-from mlestat.inputs.headings import require_same_names
+from mlestat.inputs.headings import read_part, require_same_names
 from mlestat.inputs.trees import Outline
 
 Batch = tuple[Outline, list[Column]]
+FilePath = str | os.PathLike[str]
 
 _PARQUET_BUFFER = 1 << 18  # bytes for each column
 
@@ -44,12 +45,15 @@ class Stream:
         self._last: Iterable[Any] | None = None
 
     @staticmethod
-    def parquet(path: str | os.PathLike[str]) -> "Stream":
-        """A Parquet file, or a folder of them in the order of their paths. Only the columns in use are read.
+    def parquet(path: FilePath | Iterable[FilePath]) -> "Stream":
+        """A Parquet file, a list of them, or a folder in the order of its paths. Only the columns in use are read.
 
         Folders named like `year=2020` give a column. This needs pyarrow.
         """
-        return _Parquet(os.fspath(path))
+        paths = list(path) if isinstance(path, Iterable) and not isinstance(path, str) else path
+        if not all(isinstance(each, str | os.PathLike) for each in (paths if isinstance(paths, list) else [paths])):
+            raise InputError(f"ml.Stream.parquet needs a path or a list of paths, not a {type(path).__name__}.")
+        return _Parquet(list(map(os.fspath, paths)) if isinstance(paths, list) else os.fspath(paths))
 
     def _peek(self) -> tuple[Batch | None, Iterator[Batch] | None]:
         """A batch that shows the columns, if there is one; and the whole pass, if that had to begin for it."""
@@ -74,19 +78,19 @@ class Stream:
         self._last, expected = batches, None
         for number, batch in enumerate(batches):
             try:
-                outline, columns = read_columns(batch, may_be_empty=True)
+                part = read_part(batch)
             except InputError as error:
                 raise InputError(f"In batch {number:,} of the stream: {error}") from None
-            if columns and columns[0].shape[0]:
-                found = [column.name for column in columns]
+            if part is not None:
+                found = [column.name for column in part[1]]
                 require_same_names(found, expected := expected or found, f"in batch {number:,} of the stream")
-                yield outline, columns
+                yield part
 
 
 class _Parquet(Stream):
     _may_overwrite = False
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str | list[str]) -> None:
         self._path = path
         self._arrow, self._parquet, self._dataset = (
             require(module, "parquet") for module in ("pyarrow", "pyarrow.parquet", "pyarrow.dataset")
@@ -108,10 +112,10 @@ class _Parquet(Stream):
         return map(read_columns, self._tables(names, rows))
 
     def _find_files(self) -> Any:
-        with self._refusing_damage(self._path):
+        with self._refusing_damage(self._path if isinstance(self._path, str) else "A file of the list"):
             dataset = self._dataset.dataset(self._path, format="parquet", partitioning="hive")
         if not dataset.files:
-            raise InputError(f"The folder {self._path} holds no Parquet files.")
+            raise InputError(f"There are no Parquet files in {self._path}.")
         return dataset
 
     def _tables(self, names: Sequence[str], rows: int) -> Iterator[Any]:
@@ -121,7 +125,11 @@ class _Parquet(Stream):
             with (
                 self._refusing_damage(fragment.path),
                 self._parquet.ParquetFile(
-                    fragment.path, filesystem=fragment.filesystem, buffer_size=_PARQUET_BUFFER, pre_buffer=False
+                    fragment.path,
+                    filesystem=fragment.filesystem,
+                    buffer_size=_PARQUET_BUFFER,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
                 ) as file,
             ):
                 stored = [name for name in names if name in file.schema_arrow.names]
@@ -137,7 +145,7 @@ class _Parquet(Stream):
     def _refusing_damage(self, path: str) -> Iterator[None]:
         try:
             yield
-        except FileNotFoundError:
-            raise InputError(f"There is no file or folder {path}.") from None
+        except FileNotFoundError as error:
+            raise InputError(f"There is no file or folder {error}.") from None
         except (OSError, self._arrow.ArrowInvalid) as error:
             raise InputError(f"{path} cannot be read as Parquet. Is it cut short, or damaged? {error}") from error
