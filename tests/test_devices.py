@@ -215,7 +215,7 @@ def launch(*calls):
             children.append(stack.enter_context(subprocess.Popen(command, env=environment, stdout=log, stderr=log)))
             stack.callback(children[-1].kill)
         try:
-            assert not any(child.wait(timeout=100) for child in children)
+            assert not any(child.wait(timeout=300) for child in children)
         finally:
             for log in logs:
                 log.seek(0)

@@ -20,6 +20,8 @@ from mlestat.numerics.arrays import under_transformation
 T = TypeVar("T")
 P = ParamSpec("P")
 
+_SHORT_MESSAGE = 4096  # bytes; a longer one takes a second round, once all know its length
+
 
 class _Failure(NamedTuple):
     is_input: bool
@@ -85,7 +87,13 @@ def _known(error: Exception) -> Exception:
 def _all_gather(own: Any) -> list[Any]:
     from jax.experimental.multihost_utils import process_allgather
 
-    message = np.frombuffer(pickle.dumps(own), np.uint8)
-    longest = int(process_allgather(np.asarray(message.size)).max())
-    padding = max(1 << (longest - 1).bit_length(), 4096) - message.size  # few sizes, so few compilations
-    return [pickle.loads(theirs.tobytes()) for theirs in process_allgather(np.pad(message, (0, padding)))]
+    message = pickle.dumps(own)
+    message = len(message).to_bytes(8) + message
+
+    def send(size: int) -> list[bytes]:
+        return [row.tobytes() for row in process_allgather(np.frombuffer(message[:size].ljust(size), np.uint8))]
+
+    received = send(_SHORT_MESSAGE)
+    if (longest := 8 + max(int.from_bytes(theirs[:8]) for theirs in received)) > _SHORT_MESSAGE:
+        received = send(1 << (longest - 1).bit_length())  # few sizes, so few compilations
+    return [pickle.loads(theirs[8:]) for theirs in received]

@@ -50,10 +50,11 @@ class Stream:
 
         Folders named like `year=2020` give a column. This needs pyarrow.
         """
-        paths = list(path) if isinstance(path, Iterable) and not isinstance(path, str) else path
-        if not all(isinstance(each, str | os.PathLike) for each in (paths if isinstance(paths, list) else [paths])):
-            raise InputError(f"ml.Stream.parquet needs a path or a list of paths, not a {type(path).__name__}.")
-        return _Parquet(list(map(os.fspath, paths)) if isinstance(paths, list) else os.fspath(paths))
+        try:
+            paths = os.fspath(path) if isinstance(path, str | os.PathLike) else [os.fspath(each) for each in path]
+        except TypeError as error:
+            raise InputError(f"ml.Stream.parquet needs a path or a list of paths: {error}.") from None
+        return _Parquet(paths)
 
     def _peek(self) -> tuple[Batch | None, Iterator[Batch] | None]:
         """A batch that shows the columns, if there is one; and the whole pass, if that had to begin for it."""
