@@ -107,3 +107,13 @@ def test_weights_frequencies_and_clusters(rows):
     assert_allclose(fit(frequencies=w).se["mu"], np.sqrt(w @ (x - mean) ** 2) / w.sum())
     totals = x.reshape(50, -1).mean(axis=1)
     assert_allclose(fit(cov=ml.cluster(np.arange(rows) // (rows // 50))).se["mu"], totals.std(ddof=1) / np.sqrt(50))
+
+
+def test_a_simulated_mean_may_have_kinks_but_no_jumps():
+    noise = np.random.default_rng(0).normal(size=500)
+    censored = ml.simulated(lambda key, m: jnp.maximum(m + jax.random.normal(key), 0))
+    fit = ml.moments(lambda y: y, censored, np.maximum(noise, 0), 0.1)
+    assert fit.se == pytest.approx(np.sqrt((0.5 - 0.5 / np.pi) * (1 / 500 + 1 / 10_000)) / 0.5, rel=0.1)
+    stepped = ml.simulated(lambda key, m: 0.3 * m + (m + jax.random.normal(key) > 0))
+    with pytest.raises(ml.InputError, match="jumps"):
+        ml.moments(lambda y: y, stepped, noise > 0, 0.1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mlestat.covariance.kinds import as_covariance
 from mlestat.engine.binding import bind
@@ -23,6 +24,7 @@ from mlestat.inputs.processes import jointly
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.support import Support
 from mlestat.results.fit import Fit
+from mlestat.solver.outcome import Cause, Outcome
 
 Statistic = Callable[[Any], Any]
 
@@ -61,6 +63,27 @@ def simulated(simulate: Callable[[Array, Any], Any], draws: int = 10_000, seed: 
 
 class _Moments(MomentProblem):
     title = "Method of moments"
+
+    def judge(self, outcome: Outcome) -> Outcome:
+        outcome = super().judge(outcome)
+        if self.noise is None or outcome.cause is not Cause.REGULAR:
+            return outcome
+        # More nodes cure the error of a curved mean, but not that of one with jumps.
+        if any(all(self._unexplained(outcome.point, step, n) > 0.05 for n in (4, 200)) for step in outcome.root.T):
+            raise InputError(
+                "The simulated mean jumps as the parameters move, so its derivative would give wrong errors. A draw "
+                "or the statistic is discrete, as a comparison is. Smooth that step, or use ml.integrated."
+            )
+        return outcome
+
+    def _unexplained(self, point: Array, step: Array, nodes: int) -> float:
+        """The share of the moments' change, over a step to each side, for which their derivative does not account."""
+        assert self.stage is not None
+        at = lambda along: self.conditions.at(self.parameters.natural(point + along * step))
+        slope = lambda along: at(along)[1] @ self.parameters.jacobian(point + along * step) @ step
+        explained = sum(weight * slope(along) for along, weight in zip(*np.polynomial.legendre.leggauss(nodes)))
+        gap = at(1)[0] - at(-1)[0] - explained
+        return float(np.linalg.norm(gap @ self.stage.weight) / np.linalg.norm(slope(0) @ self.stage.weight) / 2)
 
 
 @jointly
