@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlestat.covariance.kinds import Covariance
+from mlestat.covariance.kinds import Covariance, Declared
 from mlestat.engine import kernels
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.simulation import Simulator, make_key, require_count, resimulator
@@ -108,7 +108,7 @@ class Simulated(Covariance):
         return basis.T @ np.where(used & used[:, None], total, 0) @ basis / (len(keys) * together)
 
 
-Expected = Integrated | Simulated
+Expected = Integrated | Simulated | Declared
 
 
 @cache

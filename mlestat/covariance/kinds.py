@@ -70,6 +70,13 @@ class OuterProduct(Covariance):
 
 
 @dataclass(frozen=True)
+class Declared(Covariance):
+    """The expected information, of a family that knows its own."""
+
+    label = "expected information"
+
+
+@dataclass(frozen=True)
 class Misspecified(Covariance):
     pass
 
@@ -85,7 +92,13 @@ class Sandwich(Robust):
         return values * data.factors * (1.0 if data.weights is None else data.select(data.weights))
 
 
-_BY_NAME = {"observed": Observed(), "opg": OuterProduct(), "sandwich": Sandwich(), "misspecified": Misspecified()}
+_BY_NAME = {
+    "observed": Observed(),
+    "opg": OuterProduct(),
+    "sandwich": Sandwich(),
+    "misspecified": Misspecified(),
+    "expected": Declared(),
+}
 
 
 def as_covariance(cov: Any) -> Covariance:

@@ -8,6 +8,7 @@ from mlestat.engine.parted import PartedFunction
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.tracing import trace
 from mlestat.errors import InputError
+from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout
 from mlestat.inputs.parts import PartedData, read_data
 from mlestat.inputs.processes import jointly
@@ -26,7 +27,7 @@ def bind(
 ) -> RowFunction:
     """Trace a function of one row, and check the columns that it reads."""
     require_float64()
-    rows = read_data(data)
+    rows = data if isinstance(data, Data) else read_data(data)
     traced = trace(function, layout, rows, role)
     read = list(traced.program.graph.columns)
     if not read and rows.length > 1:

@@ -18,7 +18,11 @@ from mlestat.numerics.arrays import Array
 
 _SINGULAR = 1e-11  # an eigenvalue of the features' correlations that leaves five digits
 _FAR = 1e3  # a mean of this many standard deviations can be the cause of it
-_FEW = 6
+
+CANCELLATION = (
+    "Rounding has destroyed the answer: the statistic is so far from zero, for its spread, that its "
+    "elements cancel, as x and x squared do at a mean of 1e9. Subtract a constant from the data first."
+)
 
 
 class Reduction(NamedTuple):
@@ -27,7 +31,6 @@ class Reduction(NamedTuple):
 
 
 class _Scatter(NamedTuple):
-    nobs: float
     mass: float
     mean: np.ndarray
     scatter: np.ndarray
@@ -45,23 +48,37 @@ def from_features(graph: Graph) -> Graph:
 
 def reduce(function: Any, features: Sequence[Node]) -> Reduction | None:
     """`function` gives each row's features. None if any is not finite."""
-    with np.errstate(all="ignore"):
-        summaries = function.data.gather(lambda: fold(_merge, map(_summarise, function.parts()), None), "reduction")
-        summary = fold(_merge, filter(None, summaries), None)
-    assert summary is not None
-    count, mass, mean, scatter = summary
-    if not np.isfinite(scatter).all():
+    mean, covariance = mean_and_covariance(function)
+    if not np.isfinite(covariance).all():
         return None
-    spread = np.sqrt(np.maximum(scatter.diagonal(), 0) / mass)
-    varies = spread > 0
-    scale = np.where(varies, spread, 1.0)
-    eigenvalues, vectors = np.linalg.eigh(scatter / mass / scale / scale[:, None])
+    spread, eigenvalues, vectors = _correlations(covariance)
     steps = (vectors * np.sqrt(np.maximum(eigenvalues, 0) * mean.size)).T * spread
     rows = np.split(np.vstack([mean + steps, mean - steps]), np.cumsum([node.size for node in features])[:-1], axis=1)
     data = Data.read([part.reshape(len(part), *node.shape).copy() for part, node in zip(rows, features)])
+    frequencies = np.full(data.rows, function.data.nobs / data.rows)
+    return Reduction(data.with_factors(frequencies, None), cancels(mean, covariance))
+
+
+def mean_and_covariance(function: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Of the vector that a function gives for each row, whatever the parameters, in one pass."""
+    with np.errstate(all="ignore"):
+        summaries = function.data.gather(lambda: fold(_merge, map(_summarise, function.parts()), None), "reduction")
+        summary = fold(_merge, filter(None, summaries), None)
+        assert summary is not None
+        return summary.mean, summary.scatter / summary.mass
+
+
+def cancels(mean: np.ndarray, covariance: np.ndarray) -> bool:
+    spread, eigenvalues, vectors = _correlations(covariance)
     collinear = np.linalg.norm(vectors[:, eigenvalues < _SINGULAR], axis=1) > 0.01
-    cancels = (collinear & varies & (np.abs(mean) > _FAR * spread)).any()
-    return Reduction(data.with_factors(np.full(data.rows, count / data.rows), None), bool(cancels))
+    return bool((collinear & (spread > 0) & (np.abs(mean) > _FAR * spread)).any())
+
+
+def _correlations(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The standard deviations, and the eigenvalues and eigenvectors of the correlation matrix."""
+    spread = np.sqrt(np.maximum(covariance.diagonal(), 0))
+    scale = np.where(spread > 0, spread, 1.0)
+    return spread, *np.linalg.eigh(covariance / scale / scale[:, None])
 
 
 def _summarise(part: Any) -> _Scatter:
@@ -73,7 +90,7 @@ def _summarise(part: Any) -> _Scatter:
     origin = first.sum(_sums, anywhere, np.zeros(graph.output.size))[0]
     total, products = part.sum(_sums, anywhere, origin)
     shift = total / data.mass
-    return _Scatter(data.nobs, data.mass, origin + shift, products - np.outer(total, shift))
+    return _Scatter(data.mass, origin + shift, products - np.outer(total, shift))
 
 
 def _sums(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Array, Array]:
@@ -87,6 +104,4 @@ def _merge(one: _Scatter | None, other: _Scatter) -> _Scatter | None:
         return other
     mass, gap = one.mass + other.mass, other.mean - one.mean
     between = np.outer(gap, gap) * one.mass * other.mass / mass
-    return _Scatter(
-        one.nobs + other.nobs, mass, one.mean + gap * other.mass / mass, one.scatter + other.scatter + between
-    )
+    return _Scatter(mass, one.mean + gap * other.mass / mass, one.scatter + other.scatter + between)

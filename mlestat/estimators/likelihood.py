@@ -1,6 +1,6 @@
 """A log-likelihood that is a sum over rows, as a problem for the solver and for inference."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 
 from mlestat.covariance.expected import Expected, Integrated
-from mlestat.covariance.kinds import Covariance, Meat, Observed, OuterProduct, Robust, Sandwich, Variance
+from mlestat.covariance.kinds import Covariance, Declared, Meat, Observed, OuterProduct, Robust, Sandwich, Variance
 from mlestat.engine import kernels
-from mlestat.engine.simulation import Simulator
+from mlestat.engine.rows import RowFunction
 from mlestat.engine.vectors import RowVectors
 from mlestat.errors import InputError
 from mlestat.estimators.criteria import RowSum, Total
 from mlestat.estimators.penalties import Jeffreys, Penalty
 from mlestat.fitting.problem import Problem
-from mlestat.inputs.data import Data
 from mlestat.inputs.layout import listing
 from mlestat.numerics.arrays import Array, is_traced, namespace
 from mlestat.solver.objective import Criterion
@@ -26,8 +25,6 @@ from mlestat.solver.outcome import Outcome
 @dataclass(frozen=True, eq=False)
 class Likelihood(Problem):
     penalty: Penalty | None = None
-    starter: Callable[[Data], Array] | None = None  # a start on the natural scale, taken from the data
-    simulator: Simulator | None = None  # for the parametric bootstrap
 
     title = "Maximum likelihood"
 
@@ -39,19 +36,11 @@ class Likelihood(Problem):
 
     @property
     def key(self) -> Hashable:
-        return super().key, self.penalty and self.penalty.key, self.starter
+        return super().key, self.penalty and self.penalty.key
 
     @property
     def is_penalised(self) -> bool:
         return self.penalty is not None
-
-    def start(self) -> Array:
-        if self.starter is None:
-            return self.parameters.start
-        with np.errstate(all="ignore"):
-            start = self.parameters.unconstrain(self.starter(self.data))
-        xp = namespace(start)
-        return xp.where(xp.isfinite(start), start, self.parameters.start)
 
     def judge(self, outcome: Outcome) -> Outcome:
         if isinstance(self.penalty, Jeffreys) and outcome.cause.status.ok:
@@ -87,6 +76,18 @@ class Likelihood(Problem):
     def check(self, covariance: Covariance) -> None:
         if isinstance(covariance, Integrated):
             covariance.kernel(self.function)
+        if isinstance(covariance, Declared):
+            raise InputError(
+                'cov must be ml.expected(support) or ml.expected(simulate=...) here: plain "expected" is for the '
+                "fit of a family, which knows its distribution."
+            )
+
+    def model(self) -> RowFunction | None:
+        return None if self.refuse_criteria() else self.function
+
+    def expected_information(self, natural: Array, basis: Array, covariance: Expected) -> Array:
+        assert not isinstance(covariance, Declared)
+        return covariance.information(self.function, self.parameters.layout, natural, basis)
 
     def linearise(self, natural: Array, basis: Array) -> tuple[Array, RowVectors]:
         vectors = RowVectors(self.function, kernels.scores, (natural, basis))
@@ -100,8 +101,7 @@ class Likelihood(Problem):
             label = "observed information" + ", with the penalty's curvature" * (self.penalty is not None)
             return Variance(basis, Meat(np.eye(basis.shape[1]), label))
         if isinstance(covariance, Expected):
-            information = covariance.information(self.function, self.parameters.layout, natural, basis)
-            return Variance(basis, _inverse(information, covariance.label))
+            return Variance(basis, _inverse(self.expected_information(natural, basis, covariance), covariance.label))
         vectors = self.linearise(natural, basis)[1]
         if isinstance(covariance, OuterProduct):
             return Variance(basis, _inverse(vectors.outer(power=1), "outer product of scores"))

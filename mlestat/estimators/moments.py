@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from mlestat.covariance.kinds import as_covariance
 from mlestat.engine.binding import bind
+from mlestat.engine.reduction import CANCELLATION
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.simulation import make_key, require_count
 from mlestat.engine.sums import VectorSum
@@ -116,10 +117,7 @@ def moments(
 
 def refuse_cancellation(function: RowFunction) -> None:
     if function.reduction is not None and function.reduction.cancels:
-        raise InputError(
-            "Rounding has destroyed the answer: the statistic is so far from zero, for its spread, that its "
-            "elements cancel, as x and x squared do at a mean of 1e9. Subtract a constant from the data first."
-        )
+        raise InputError(CANCELLATION)
 
 
 def _expectation(statistic: Statistic, mean: Any, params: Any, layout: Layout) -> Array:

@@ -130,8 +130,8 @@ class _Trial:
             directions = problem.parameters.free_directions()[order]
         if self.loglik is not None:
             information = -RowSum(bind(self.loglik, "loglik", self.layout, data)).evaluate(self.aim).hessian
-        elif problem is not None and problem.refuse_criteria() is None:
-            information = -RowSum(problem.function).evaluate(self.aim[np.argsort(order)]).hessian[order][:, order]
+        elif problem is not None and (model := problem.model()) is not None:
+            information = -RowSum(model).evaluate(self.aim[np.argsort(order)]).hessian[order][:, order]
         return *self._read(result), information, directions
 
     def _read(self, result: Any) -> tuple[Array, Array]:

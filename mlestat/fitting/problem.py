@@ -135,6 +135,14 @@ class Problem(ABC):
         """What else the table should say about the fit."""
         return {}
 
+    def caution(self, estimate: Array) -> str | None:
+        """Why the errors do not hold at this estimate, if the model knows a reason."""
+        return None
+
+    def model(self) -> RowFunction | None:
+        """The log-density of a row, if there is one."""
+        return None
+
     def release(self) -> None:
         self.function.release()
 

@@ -129,7 +129,8 @@ class Parameters:
             free = self.unconstrain(natural)
         except np.linalg.LinAlgError:
             return self.start
-        return namespace(free).where(np.isfinite(free), free, self.start)
+        xp = namespace(free)
+        return xp.where(xp.isfinite(free), free, self.start)
 
     def unconstrain(self, natural: Array) -> Array:
         groups = [group.transform.unconstrain(natural[group.elements]) for group in self._groups]

@@ -151,8 +151,11 @@ def _evaluate(n: int, x: Array) -> tuple[Array, Array]:
 
 def stirling_series(n: int, x: Array) -> Array:
     """The terms of Stirling's expansion of order n that carry Bernoulli numbers."""
+    return stirling_series_of_inverse(n, 1 / x)
+
+
+def stirling_series_of_inverse(n: int, inverse: Array) -> Array:
     coefficients = [b * math.factorial(j + n - 1) / math.factorial(j) for j, b in _BERNOULLI.items()]
-    inverse = 1 / x
     return (-1) ** (n + 1) * inverse ** (n + 2) * horner(coefficients, inverse * inverse)
 
 

@@ -95,6 +95,18 @@ class Support:
         """The shape of one point: () unless the values are vectors."""
         return np.shape(self._domain[0]) if isinstance(self._domain, tuple) else ()
 
+    @property
+    def is_discrete(self) -> bool:
+        return not isinstance(self._domain, Continuum)
+
+    @property
+    def inner(self) -> Array:
+        """Some point of the support that is not an end of an interval."""
+        if not isinstance(domain := self._domain, Continuum):
+            return 1.0 if isinstance(domain, Counts) else np.array(domain[0])
+        lower = domain.lower if math.isfinite(domain.lower) else min(2 * domain.upper, 0.0) - 1
+        return (lower + min(domain.upper, lower + 2 * abs(lower) + 2)) / 2
+
     def contains(self, x: Array) -> Array:
         """Whether each row of `x` is in the support. Finite ends are, except the 0 of `Support.positive`.
 

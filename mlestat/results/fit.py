@@ -269,6 +269,7 @@ class Fit(Estimate):
         notes = [self.message] * bool(np.any(self._numbers.status)) + super()._notes()
         if self._source is None or self._vector.ndim > 1 or not self.ok:
             return notes
+        notes += filter(None, [self._source.solution.problem.caution(self._vector)])
         if others := self._source.solution.others:
             values = ", ".join(f"{other.value:.3f}" for other in others)
             notes.append(f"Other starts found other maxima, at which the criterion is {values}. See other_maxima.")

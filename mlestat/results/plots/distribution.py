@@ -45,6 +45,8 @@ def plot_density(fit: Any, ax: Axes) -> Axes:
 def plot_quantiles(fit: Any, ax: Axes) -> Axes:
     """The quantiles of the data at (i - 1/2) / n, against those of the fitted distribution."""
     sample = _sample(fit, "qq")
+    if not hasattr(sample.family, "logcdf"):
+        raise InputError("A plot of kind 'qq' needs a distribution function, which only built-in families have.")
     ranks = np.arange(sample.size) if sample.size <= _MOST_POINTS else _thinned(sample.size)
     shares = (ranks + 0.5) / sample.size
     observed = np.quantile(sample.values, shares, weights=sample.weights, method="inverted_cdf")
@@ -74,13 +76,12 @@ def _sample(fit: Any, kind: str) -> Sample:
     data = problem.data
     data.require_in_memory(request)
     data.require_unchanged()
-    column, *others = data.columns
+    column, *others = (data.columns[position] for position in problem.function.program.graph.columns)
     if others or len(column.shape) > 1:
         raise InputError(f"{request} is for one plain number in each row.")
     values = np.asarray(data.select(column.values), float)
-    draws = family.sample(jax.random.key(0), fit.params, (100,))
-    is_discrete = not (values % 1).any() and not np.any(draws % 1)
-    return Sample(family, column.name, values, data.factors * np.ones(values.size), data.nobs, is_discrete)
+    weights = data.factors * np.ones(values.size)
+    return Sample(family, column.name, family.unwrap(fit.params, values), weights, data.nobs, family.is_discrete)
 
 
 def _thinned(size: int) -> np.ndarray:

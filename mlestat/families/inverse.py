@@ -1,0 +1,86 @@
+"""The local inverse of a map."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mlestat.engine.tracing import flatten_result
+from mlestat.errors import InputError
+from mlestat.fitting.traced import implicit
+from mlestat.inputs.parameters import Parameters
+from mlestat.numerics.arrays import Array, is_traced, without_derivatives
+from mlestat.precision import require_float64
+
+_MOST_STEPS = 1000  # on an exponential, each step gains only a factor of e
+
+
+def inverse(f: Callable[[Any], Any], init: Any) -> Callable[[Any], Any]:
+    """The function from y to the x with `f(x) == y`, found by Newton's method from `init`.
+
+    >>> import jax, mlestat as ml
+    >>> cube_root = ml.inverse(lambda x: x**3, 1.0)
+    >>> print(f"{cube_root(8.0):.6f} {jax.grad(cube_root)(8.0):.6f}")
+    2.000000 0.083333
+
+    Derivatives of any order follow from the inverse function theorem. Where no solution is found, or the derivative
+    of `f` is singular at it, the function raises `InputError`, or gives NaN under jit or vmap.
+
+    Args:
+        f: From a pytree to a pytree, with as many numbers as it takes free ones.
+        init: The start, whose leaves may be wrapped by a constraint such as `ml.positive`.
+    """
+    require_float64()
+    if not callable(f):
+        raise InputError(f"f must be a function, not a {type(f).__name__}.")
+    parameters = Parameters.read(init)
+
+    @jax.jit
+    def solve(y: Any) -> tuple[Array, Array]:
+        def residual(free: Array) -> Array:
+            value = f(parameters.layout.unflatten(parameters.natural(free)))
+            (own, layout), (goal, wanted) = flatten_result(value, "f"), flatten_result(y, "y")
+            if own.size != free.size:
+                raise InputError(f"f gives {own.size} numbers for {free.size} free ones, so it has no inverse.")
+            has_keys = all(isinstance(each.outline.container, tuple) for each in (layout, wanted))
+            if goal.size != own.size or (has_keys and set(layout.names) != set(wanted.names)):
+                raise InputError(f"f gives {list(layout.names)}, but y holds {list(wanted.names)}.")
+            order = [wanted.names.index(name) for name in layout.names] if has_keys else range(own.size)
+            return own.ravel() - goal.ravel()[jnp.array(order)]
+
+        size = abs(flatten_result(y, "y")[0]).min()
+        point, found = without_derivatives(lambda: _search(residual, jnp.asarray(parameters.start), size))
+        point = implicit(residual, point, jnp.eye(point.size))
+        return jnp.where(found, 1.0, jnp.nan) * parameters.natural(point), found
+
+    def inverted(y: Any) -> Any:
+        x, found = solve(jax.tree.map(lambda leaf: jnp.asarray(leaf, float), y))
+        if not is_traced(found) and not found:
+            raise InputError(
+                f"No x with f(x) = {y} was found, or f has a singular derivative there. The value may be out of "
+                "its range; if not, start nearer."
+            )
+        return parameters.layout.unflatten(x)
+
+    return inverted
+
+
+def _search(residual: Callable[[Array], Array], start: Array, size: Array) -> tuple[Array, Array]:
+    """A step is halved until the next full one would be shorter, a test in which the units of y play no part."""
+
+    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        point, _, steps = state
+        inverted = jnp.linalg.inv(jax.jacfwd(residual)(point))
+        correction = lambda at: -inverted @ residual(at)
+        step = correction(point)
+        improves = lambda share: abs(correction(point + share * step)).max() < (1 - share / 4) * abs(step).max()
+        moves = lambda share: (point + share * step != point).any() & jnp.isfinite(step).all()
+        share = jax.lax.while_loop(lambda share: moves(share) & ~improves(share), lambda share: share / 2, 1.0)
+        return jnp.where(moves(share), point + share * step, point), moves(share), steps + 1
+
+    point = jax.lax.while_loop(lambda state: state[1] & (state[2] < _MOST_STEPS), advance, (start, True, 0))[0]
+    jacobian = jax.jacfwd(residual)(point)
+    rounding = abs(jacobian) @ (abs(point) + abs(point - start)) + size
+    condition = jnp.trace(abs(jnp.linalg.inv(jacobian)) @ abs(jacobian))  # whatever the units of x and y
+    return point, (abs(residual(point)) <= 1e-10 * rounding).all() & (condition < 1e14)

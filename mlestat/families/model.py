@@ -1,0 +1,101 @@
+"""A family as one call of `fit` sees it: with its parameters, and with the place of its values in a row."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mlestat.engine.rows import RowFunction
+from mlestat.errors import InputError
+from mlestat.families.domains import Params
+from mlestat.families.forms import Formula, Plain, Sample, Sufficient
+from mlestat.inputs.parameters import Parameters
+from mlestat.inputs.trees import flatten
+from mlestat.numerics.arrays import Array, namespace
+
+_SAMPLED_ROWS = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """It holds no rows, so that a batched solver can be kept for later calls."""
+
+    family: Any
+    form: Plain | Sufficient
+    parameters: Parameters
+    started: np.ndarray  # which elements the user has given a start
+    position: int | None  # of the column that holds the values, or None if a value is the whole row
+    contains: Callable[[Array], Array] | None
+    support: str  # in words
+
+    @property
+    def key(self) -> Hashable:
+        return self.family, self.position, self.started.tobytes(), self.parameters.start.tobytes()
+
+    @property
+    def is_known(self) -> np.ndarray:
+        return self.started | self.parameters.held
+
+    @property
+    def given(self) -> Array:
+        """The values that the user has fixed or started, and defaults for the others."""
+        return self.parameters.natural(self.parameters.start)
+
+    @property
+    def known(self) -> Params:
+        layout, given, is_known = self.parameters.layout, self.given, self.is_known
+        leaves = zip(layout.leaves, layout.spans)
+        return {leaf.name: given[span].reshape(leaf.shape)[()] for leaf, span in leaves if is_known[span].all()}
+
+    @staticmethod
+    def value_in(row: Any, position: int | None) -> Any:
+        return row if position is None else flatten(row, "data")[2][position]
+
+    def of_row(self, formula: Formula) -> Formula:
+        """A function of the parameters and a value, as one of a row. It is NaN outside the support."""
+
+        def apply(params: Any, row: Any) -> Array:
+            x = self.value_in(row, self.position)
+            result = formula(params, x)
+            return result if self.contains is None else result + jnp.where(self.contains(x), 0.0, jnp.nan)
+
+        return apply
+
+    def refuse_outside(self, function: RowFunction) -> None:
+        """On a stream this is the first read, which the fit would need anyway."""
+
+        def check(part: RowFunction) -> None:
+            assert self.contains is not None and self.position is not None
+            column = part.data.columns[self.position]
+            values = part.data.select(column.values)
+            if (outside := ~np.asarray(self.contains(values))).any():
+                raise InputError(
+                    f"Column {column.name!r} is outside the support in {part.data.describe_rows(outside)}, first "
+                    f"with {np.asarray(values[np.argmax(outside)]).tolist()}. {self.support}"
+                )
+
+        if self.contains is not None:
+            function.data.gather(lambda: len(list(map(check, function.parts()))), "support")
+
+    def sample(self, function: RowFunction) -> Sample:
+        assert isinstance(self.form, Plain) and self.position is not None
+        read = lambda part: (part.kept_columns()[self.position], np.ones(part.data.rows) * part.data.factors)
+        known, pieces = self.known, []
+        if function.data.is_traced:
+            pieces.append(tuple(map(jnp.asarray, read(function))))
+        else:
+            some = function.sample(function.data.rows if known and self.form.has_moving_ends else _SAMPLED_ROWS)
+            own = lambda: [tuple(map(np.asarray, read(part))) for part in some.parts()]
+            pieces.extend(chain(*some.data.gather(own, "start")))
+        x, weights = (namespace(*arrays).concatenate(arrays).astype(float) for arrays in zip(*pieces))
+        return Sample(x, weights / weights.sum(), known)
+
+    def coordinates(self, found: Any) -> Array:
+        """A start from the data, in which what the user gave prevails, and defaults replace what is not valid."""
+        parameters, (_, names, leaves) = self.parameters, flatten(found, "theta")
+        xp, named = namespace(*leaves, self.given), dict(zip(names, leaves))
+        natural = xp.concatenate([xp.ravel(named[leaf.name]) for leaf in parameters.layout.leaves])
+        return parameters.place(xp.where(self.is_known, self.given, natural))

@@ -1,0 +1,219 @@
+"""A user's exponential family, in its natural parameters."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlestat.engine.rows import RowFunction
+from mlestat.engine.simulation import require_count
+from mlestat.engine.tracing import flatten_result, trace
+from mlestat.errors import EstimationError, InputError
+from mlestat.estimators.criteria import RowSum
+from mlestat.estimators.mle import mle
+from mlestat.families.family import Family, only_column
+from mlestat.families.forms import Formula, Moments, Sufficient
+from mlestat.families.model import Model
+from mlestat.inputs.constraints import Constrained
+from mlestat.inputs.data import Data
+from mlestat.inputs.parameters import Parameters
+from mlestat.numerics.arrays import Array, is_traced, namespace, repeat
+from mlestat.numerics.elementwise import as_float
+from mlestat.numerics.support import Support
+
+_MOST_MIXED = 4  # elements, up to which every pattern of signs is tried as a start
+
+
+@dataclass(frozen=True, eq=False)
+class ExponentialFamily(Family):
+    """The densities exp(eta . statistic(x) - log_partition(eta) + log_base(x)).
+
+    >>> import jax.numpy as jnp, mlestat as ml
+    >>> poisson = ml.ExponentialFamily(lambda x: x, jnp.exp, lambda x: -ml.special.gammaln(x + 1), ml.Support.counts)
+    >>> fit = poisson.fit([2, 0, 3, 4, 1])
+    >>> print(f"{poisson.mean(fit.params):.3f} {fit.se**2:.3f}")
+    2.000 0.100
+
+    Args:
+        statistic: From one observation to a number, or a vector or tuple of them. `eta` has the same shape.
+        log_partition: A function of `eta`. If it is left out, it is summed or integrated over `support`.
+        log_base: A function of one observation. By default zero.
+        support: Where the observations lie. A fit refuses others.
+    """
+
+    statistic: Callable[[Any], Any]
+    log_partition: Callable[[Array], Array] | None = None
+    log_base: Callable[[Any], Array] | None = None
+    support: Support | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("statistic", "log_partition", "log_base"):
+            if not callable(given := getattr(self, name)) and (given is not None or name == "statistic"):
+                raise InputError(f"{name} must be a function, not {given!r}.")
+        if not isinstance(self.support, Support | None):
+            raise InputError(f"support must be an ml.Support, such as ml.Support.real, not {self.support!r}.")
+        if self.log_partition is None and self.support is None:
+            raise InputError("An exponential family needs a log_partition, or a support over which to compute it.")
+
+    def mean(self, eta: Array) -> Array:
+        """Of the statistic: the gradient of the log-partition."""
+        return self.cumulants(eta, 1)
+
+    def information(self, eta: Array) -> Array:
+        """Of one observation: the covariance of the statistic, and the Hessian of the log-partition."""
+        return self.cumulants(eta, 2)
+
+    def cumulants(self, eta: Array, order: int) -> Array:
+        """The statistic's joint cumulants of this order, with that many axes. Order 0 is the log-partition."""
+        derivative = self._log_partition
+        for _ in range(require_count("order", order, 0)):
+            derivative = jax.jacfwd(derivative)
+        return derivative(as_float(eta))
+
+    def natural(self, mean: Array) -> Array:
+        """The `eta` that has this mean. If there is none it raises `InputError`, or gives NaN under jit or vmap."""
+        mean = as_float(mean)
+        try:
+            eta = mle(self._kernel, mean[None], jax.lax.stop_gradient(self._start(mean))).params
+        except EstimationError as error:
+            raise InputError(
+                f"No single eta has the mean {mean}: it lies on the edge of what the family can reach, or beyond, or "
+                f"the statistic is redundant. The search ended in {error.fit.status}."
+            ) from None
+        return jnp.asarray(eta)
+
+    def logpdf(self, eta: Array, x: Any) -> Array:
+        """For one observation. With a support, x may also hold many, and those outside it get -inf."""
+        eta, partition = as_float(eta), self.cumulants(eta, 0)
+        if self.support is None:
+            return self._log_unnormalised(eta, x) - partition
+        x, shape = as_float(x), self.support.shape
+        inside = self.support.contains(x)
+        points = jnp.where(inside[(..., *[None] * len(shape))], x, self.support.inner).reshape(-1, *shape)
+        values = jax.vmap(partial(self._log_unnormalised, eta))(points).reshape(inside.shape) - partition
+        absent = jnp.isnan(x).reshape(*inside.shape, -1).any(axis=-1)
+        return values + jnp.where(absent, jnp.nan, jnp.where(inside, 0.0, -jnp.inf))
+
+    def kl(self, eta: Array, other: Array) -> Array:
+        """The Kullback-Leibler divergence: the mean under `eta` of its log-density less that of `other`."""
+        eta, other = as_float(eta), as_float(other)
+        if eta.shape != other.shape:
+            raise InputError(f"eta has the shape {eta.shape}, but other has {other.shape}.")
+        partition, slope = jax.jvp(self._log_partition, (eta,), (other - eta,))
+        return self._log_partition(other) - partition - slope
+
+    @property
+    def is_discrete(self) -> bool:
+        if self.support is None:
+            raise InputError("Give the family a support, to tell a density from probabilities.")
+        return self.support.is_discrete
+
+    def caution(self, eta: Array) -> None:
+        """An exponential family is regular wherever it has a maximum."""
+
+    @property
+    def moments(self) -> Moments:
+        return Moments(self._conditions)
+
+    def _statistic(self, x: Any) -> Array:
+        return flatten_result(self.statistic(x), "statistic")[0]
+
+    def _log_base(self, x: Any) -> Array:
+        return 0.0 if self.log_base is None else _one_number(self.log_base(x), "log_base")
+
+    def _log_unnormalised(self, eta: Array, x: Any) -> Array:
+        return _product(eta, self._statistic(x)) + self._log_base(x)
+
+    def _log_partition(self, eta: Array) -> Array:
+        if self.log_partition is not None:
+            return _one_number(self.log_partition(eta), "log_partition")
+        assert self.support is not None
+        return self.support.log_integral(partial(self._log_unnormalised, eta))
+
+    def _kernel(self, eta: Array, statistic: Array) -> Array:
+        return _product(eta, statistic) - self._log_partition(eta)
+
+    def _start(self, mean: Array) -> Array:
+        """The first of some simple vectors at which the log-partition is finite and convex."""
+        layout, row = Parameters(np.zeros(mean.shape)).layout, Data.read(mean[None])
+        criterion = RowSum(RowFunction(trace(self._kernel, layout, row, self._role), row))
+        xp = jnp if row.is_traced else np
+        signs, sizes = _sign_patterns(mean.size), xp.where(mean == 0, 1.0, abs(xp.asarray(mean))).ravel()
+        candidates = xp.concatenate([signs / xp.maximum(sizes, 1), signs / sizes, 2 * signs, 10 * signs])
+
+        def test(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            evaluation = criterion.evaluate(candidates[state[0] + 1])
+            curvature = xp.nan_to_num(-evaluation.hessian)
+            scale = xp.sqrt(xp.where(curvature.diagonal() > 0, curvature.diagonal(), 1.0))
+            is_convex = xp.linalg.eigvalsh(curvature / scale / scale[:, None])[0] > -1e-9
+            return state[0] + 1, evaluation.is_finite & is_convex & (curvature.diagonal() >= 0).all()
+
+        goes_on = lambda state: ~state[1] & (state[0] < len(candidates) - 1)
+        chosen, found = repeat(goes_on, test, (xp.asarray(-1), xp.asarray(False)))
+        if not is_traced(found) and not found:
+            raise InputError("The log-partition is not finite and convex at any eta that was tried. Pass init=.")
+        return candidates[chosen].reshape(mean.shape)
+
+    @property
+    def _role(self) -> str:
+        return "statistic, log_partition or log_base"
+
+    @property
+    def _conditions(self) -> Formula:
+        return lambda eta, x: self._statistic(x).ravel() - self.mean(eta).ravel()
+
+    def _model(self, data: Data, positions: Sequence[int], init: Any, fixed: Any, by_likelihood: bool) -> Model:
+        support, position = self.support, None
+        if support is not None:
+            position = only_column(data, positions, f"a point of {support}")
+            if (shape := data.columns[position].shape[1:]) != support.shape:
+                raise InputError(f"The rows have the shape {shape}, but a point of {support} has {support.shape}.")
+        elif len(positions) == 1:
+            with suppress(Exception):  # a statistic that picks its column by name takes the whole row
+                jax.eval_shape(self._statistic, jax.ShapeDtypeStruct(data.columns[positions[0]].shape[1:], float))
+                position = positions[0]
+        statistic = lambda _, row: self._statistic(Model.value_in(row, position))
+        shape = trace(statistic, Parameters(0.0).layout, data, "statistic").result.leaves[0].shape
+        if init is not None:
+            start = init.value if isinstance(init, Constrained) else init
+            if np.size(start) != math.prod(shape) or np.ndim(start) > 1 or isinstance(start, dict):
+                raise InputError(f"init must be an array of the shape {shape}, as the statistic is, not {start!r}.")
+            shape, init = np.shape(start), list(init) if isinstance(init, tuple) else init
+        parameters = Parameters.read(np.zeros(shape) if init is None else init, fixed)
+        form = Sufficient(
+            statistic=self._statistic,
+            kernel=self._kernel,
+            start=lambda mean, *_: self._start(namespace(mean).reshape(mean, shape)),
+            expected=self.mean,
+            log_base=self.log_base and (lambda _, x: self._log_base(x)),
+            may_cancel=True,
+        )
+        started, contains = np.full(math.prod(shape), init is not None), support and support.contains
+        return Model(self, form, parameters, started, position, contains, f"The family lives on {support}.")
+
+
+def _one_number(value: Array, role: str) -> Array:
+    if jnp.size(value) != 1:
+        raise InputError(f"{role} must return one number, but returned an array of shape {jnp.shape(value)}.")
+    return jnp.reshape(value, ())
+
+
+def _product(eta: Array, statistic: Array) -> Array:
+    if eta.size != statistic.size:
+        raise InputError(f"eta has {eta.size} elements, but the statistic has {statistic.size}.")
+    return jnp.sum(eta.ravel() * statistic.ravel())
+
+
+def _sign_patterns(size: int) -> np.ndarray:
+    """Those with the most zeros come first. In a longer vector, all elements but one have the same sign."""
+    if size <= _MOST_MIXED:
+        return np.array(sorted(itertools.product((0.0, 1.0, -1.0), repeat=size), key=np.count_nonzero))
+    signs = (0.0, 1.0, -1.0)
+    return np.vstack([np.unique(np.where(np.eye(size), one, rest), axis=0) for rest in signs for one in signs])

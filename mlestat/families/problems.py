@@ -1,0 +1,119 @@
+"""A family's fit by each method, as a problem that takes its start from whichever rows it is put on."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mlestat.covariance.expected import Expected
+from mlestat.covariance.kinds import Covariance, Declared
+from mlestat.engine.rows import RowFunction
+from mlestat.engine.tracing import trace
+from mlestat.estimators.conditions import MomentProblem
+from mlestat.estimators.criteria import RowSum
+from mlestat.estimators.likelihood import Likelihood
+from mlestat.families.densities import fisher_information
+from mlestat.families.forms import Plain
+from mlestat.families.model import Model
+from mlestat.families.pooling import Pooling, Summary
+from mlestat.fitting.problem import Problem
+from mlestat.inputs.trees import flatten
+from mlestat.numerics.arrays import Array, namespace
+from mlestat.solver.objective import Criterion
+
+
+@dataclass(frozen=True, eq=False)
+class FamilyProblem(Problem):
+    own: Model = field(kw_only=True)
+    pooling: Pooling | None = field(kw_only=True)
+
+    @property
+    def family(self) -> Any:
+        return self.own.family
+
+    @property
+    def key(self) -> Hashable:
+        return super().key, self.own.key
+
+    @property
+    def summary(self) -> Summary | None:
+        """Traced values are not kept, since they may belong to an inner trace."""
+        return self._summarise() if self.data.is_traced else self._kept_summary
+
+    @cached_property
+    def _kept_summary(self) -> Summary | None:
+        return self._summarise()
+
+    def _summarise(self) -> Summary | None:
+        return self.pooling and self.pooling.summarise(self.function)
+
+    def start(self) -> Array:
+        model, form = self.own, self.own.form
+        if model.is_known.all() or self.parameters.key != model.parameters.key:
+            return self.parameters.start
+        with np.errstate(all="ignore"):
+            if isinstance(form, Plain):
+                return model.coordinates(form.start(model.sample(self.function)))
+            if self.pooling is None or (summary := self.summary) is None:
+                return self.parameters.start
+            mean = self.pooling.layout.unflatten(summary.mean)
+            return model.coordinates(form.start(mean, summary.covariance, model.known))
+
+    @property
+    def simulator(self) -> Any:
+        """For the parametric bootstrap, if the family can draw."""
+
+        def simulate(key: Array, params: Any, row: Any) -> Any:
+            outline, _, values = flatten(row, "data")
+            drawn = self.family.sample(key, params)
+            return outline.build([drawn if i == self.own.position else value for i, value in enumerate(values)])
+
+        return simulate if hasattr(self.family, "sample") else None
+
+
+@dataclass(frozen=True, eq=False)
+class FamilyLikelihood(FamilyProblem, Likelihood):
+    @property
+    def criterion(self) -> Criterion:
+        return self._criterion() if self.data.is_traced else self._kept_criterion
+
+    @cached_property
+    def _kept_criterion(self) -> Criterion:
+        return self._criterion()
+
+    def _criterion(self) -> Criterion:
+        if self.pooling is None or (summary := self.summary) is None:
+            return RowSum(self.function)
+        return RowSum(self.pooling.function(summary, self.data))
+
+    def check(self, covariance: Covariance) -> None:
+        if not isinstance(covariance, Declared):
+            super().check(covariance)
+
+    def expected_information(self, natural: Array, basis: Array, covariance: Expected) -> Array:
+        if not isinstance(covariance, Declared):
+            return super().expected_information(natural, basis, covariance)
+        unflatten = self.parameters.layout.unflatten
+        if self.pooling is not None:
+            average = self.pooling.function(self.pooling.expected(unflatten(natural)), self.data)
+            return -RowSum(average).along(natural, basis).hessian
+        moved = lambda step, x: self.family.logpdf(unflatten(natural + basis @ step), x)
+        information = fisher_information(moved, self.family.domain.support)(np.zeros(basis.shape[1]))
+        return self.data.nobs * namespace(basis).asarray(information)
+
+    def caution(self, estimate: Array) -> str | None:
+        return self.family.caution(self.parameters.layout.unflatten(estimate))
+
+
+@dataclass(frozen=True, eq=False)
+class FamilyMoments(FamilyProblem, MomentProblem):
+    title = "Method of moments"
+
+    def model(self) -> RowFunction | None:
+        log_density = self.own.of_row(self.own.form.log_density)
+        return self.function.alongside(trace(log_density, self.parameters.layout, self.data, "logpdf"))
+
+    def caution(self, estimate: Array) -> str | None:
+        return self.family.moments.caution(self.parameters.layout.unflatten(estimate))
