@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from distributions import CASES, draw, log_density
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -239,3 +240,20 @@ def test_far_outliers_are_counted_but_not_shown():
 def test_bad_requests_are_refused(fit, plot, message):
     with pytest.raises(ml.InputError, match=message):
         plot(fit)
+
+
+@pytest.mark.parametrize("name", ["weibull", "poisson"])
+def test_a_family_against_its_data(name):
+    x = draw(name, 100)
+    fit = getattr(ml.families, name).fit({"w": np.ones(100), "x": x}, frequencies="w")
+    peer, shares = CASES[name][1](**fit.params), (np.arange(100) + 0.5) / 100
+    points, heights = drawn(fit.plot("density"), "fitted")
+    assert_allclose(heights, np.exp(log_density(peer, points)))
+    pairs = np.unique(np.column_stack([peer.ppf(shares), np.sort(x)]), axis=0)
+    assert_allclose(fit.plot("qq").collections[0].get_offsets(), pairs)
+
+
+def test_angles_are_plotted_around_their_mode():
+    fit = ml.families.von_mises.fit(draw("von_mises"))
+    fitted, observed = fit.plot("qq").collections[0].get_offsets().T
+    assert np.median(np.abs(fitted - observed)) < 0.1

@@ -6,7 +6,7 @@ from typing import Any
 from mlestat.engine.mistakes import ONE_ROW
 from mlestat.engine.parted import PartedFunction
 from mlestat.engine.rows import RowFunction
-from mlestat.engine.tracing import trace
+from mlestat.engine.tracing import Trace, trace
 from mlestat.errors import InputError
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout
@@ -27,8 +27,11 @@ def bind(
 ) -> RowFunction:
     """Trace a function of one row, and check the columns that it reads."""
     require_float64()
-    rows = data if isinstance(data, Data) else read_data(data)
-    traced = trace(function, layout, rows, role)
+    rows = read_data(data)
+    return attach(trace(function, layout, rows, role), role, rows, frequencies, weights, missing)
+
+
+def attach(traced: Trace, role: str, rows: Data, frequencies: Any, weights: Any, missing: str) -> RowFunction:
     read = list(traced.program.graph.columns)
     if not read and rows.length > 1:
         raise InputError(f"{role} does not use its row. Does it read the data from a closure? {ONE_ROW}")

@@ -27,6 +27,7 @@ _KEPT_BYTES = 64 << 20  # of copied blocks, on the CPU
 _BLOCK_ELEMENTS, _BLOCK_ROWS = 1 << 20, 1 << 16
 _TILE_WORK, _TILE_ROWS = 1 << 17, 512
 _SHARED_WORK = 1 << 20  # less than this is not worth a second core
+_LIGHT_WORK = 64
 _CARD_ELEMENTS, _CARD_ROWS = 1 << 27, 1 << 20
 _IN_FLIGHT = 2  # blocks on one card: one being sent while another is worked on
 
@@ -103,7 +104,7 @@ class Blocks:
         if self._on_cpu:
             self.tile = _power_of_two(min(_TILE_WORK // cost.work, _BLOCK_ELEMENTS // cost.held), 8, _TILE_ROWS)
             # An odd number of cache lines, or the columns of a transposed piece would evict each other.
-            self.size = _power_of_two(_BLOCK_ELEMENTS // cost.read, 2 * self.tile, _BLOCK_ROWS) + 8
+            self.size = _power_of_two(_BLOCK_ELEMENTS // cost.read, 2 * self.tile, _longest(data, cost)) + 8
         else:
             largest, rows = _power_of_two(_CARD_ELEMENTS // cost.held, 8, _CARD_ROWS), max(r.rows for r in regions)
             self.tile = self.size = min(largest, 4 ** math.ceil(math.log(max(rows, 1024), 4)))
@@ -184,6 +185,11 @@ def _window(flat: np.ndarray, start: int, stop: int, length: int) -> tuple[np.nd
     first = min(start, flat.size - length)
     first -= (flat.ctypes.data + first * flat.itemsize) % ALIGNMENT // flat.itemsize
     return (flat[first : first + length], start - first) if first >= 0 and first + length >= stop else None
+
+
+def _longest(data: Data, cost: Cost) -> int:
+    """Where millions of rows need little work each, handing over short blocks would take most of the time."""
+    return _BLOCK_ELEMENTS if cost.work < _LIGHT_WORK and data.rows > 2 * _BLOCK_ELEMENTS else _BLOCK_ROWS
 
 
 def _power_of_two(number: int, least: int, most: int) -> int:

@@ -1,9 +1,9 @@
 """A family in its usual parameters."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any
 
@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlestat.engine.tracing import Trace
 from mlestat.errors import InputError
 from mlestat.families.domains import Domain, Params, adds_to_one
 from mlestat.families.family import Family, only_column
 from mlestat.families.forms import Formula, Moments, Plain, Sufficient
 from mlestat.families.model import Model
+from mlestat.families.pooling import Pooling
 from mlestat.inputs.columns import Column
 from mlestat.inputs.constraints import Constrained
 from mlestat.inputs.data import Data
@@ -25,6 +27,7 @@ from mlestat.inputs.transforms import Simplex
 from mlestat.numerics.arrays import Array, is_traced
 from mlestat.numerics.elementwise import as_float
 
+_MOST_TRACES = 32
 _MOST_CATEGORIES = 1000  # that are taken from the data
 
 
@@ -160,6 +163,17 @@ class BuiltIn(Family):
     def _conditions(self) -> Formula:
         return self.moments.conditions
 
+    def _trace(self, model: Model, data: Data, by_likelihood: bool) -> tuple[Trace, Pooling | None]:
+        """Unlike a user's function, these cannot change between calls, so a trace is kept."""
+        if data.is_traced:
+            return super()._trace(model, data, by_likelihood)
+        columns = tuple((column.shape[1:], column.dtype, column.is_coded) for column in data.columns)
+        trials = self.trials and float(model.known[self.trials])
+        slot = _traces((self, by_likelihood, model.parameters.layout, model.position, trials, data.outline, columns))
+        if not slot:
+            slot.append(super()._trace(model, data, by_likelihood))
+        return slot[0]
+
     def _model(self, data: Data, positions: Sequence[int], init: Any, fixed: Any, by_likelihood: bool) -> Model:
         wanted = "a vector" if self.domain.axes else "a number"
         column = data.columns[position := only_column(data, positions, wanted)]
@@ -184,6 +198,11 @@ class BuiltIn(Family):
         started = np.concatenate([np.full(math.prod(leaf.shape), leaf.name in init) for leaf in layout.leaves])
         contains, support = partial(self.domain.contains, values), f"{self._role} takes {self.domain.text}."
         return Model(self, self._form(size), parameters, started, position, contains, support)
+
+
+@lru_cache(maxsize=_MOST_TRACES)
+def _traces(key: Hashable) -> list[tuple[Trace, Pooling | None]]:
+    return []
 
 
 def _started(name: str, start: Any, limits: Mapping[str, Constrained]) -> Constrained:

@@ -6,8 +6,8 @@ from typing import Any
 
 from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.kinds import as_covariance
-from mlestat.engine.binding import bind
-from mlestat.engine.tracing import require_scalar
+from mlestat.engine.binding import attach
+from mlestat.engine.tracing import Trace, trace
 from mlestat.errors import InputError
 from mlestat.estimators.common import fit_problem
 from mlestat.estimators.gmm import pose
@@ -69,13 +69,11 @@ class Family(ABC):
         positions = [i for i, column in enumerate(rows.columns) if column.name not in named]
         model = self._model(rows, positions, init, fixed, by_likelihood)
 
-        formula = model.of_row(model.form.log_density if by_likelihood else self._conditions)
-        function = bind(formula, self._role, model.parameters.layout, rows, frequencies, weights, missing)
-        pooling = Pooling.of(model, function.data) if isinstance(model.form, Sufficient) else None
+        traced, pooling = self._trace(model, rows, by_likelihood)
+        function = attach(traced, self._role, rows, frequencies, weights, missing)
         covariance = covariance.bind(function.data)
         problem: FamilyProblem
         if by_likelihood:
-            require_scalar(function.traced, self._role)
             problem = FamilyLikelihood(function, model.parameters, own=model, pooling=pooling)
         else:
             fields = pose(function, model.parameters, covariance, "iterated", None, True)
@@ -85,7 +83,14 @@ class Family(ABC):
             model.refuse_outside(function)
             if pooling is not None and pooling.form.may_cancel:
                 pooling.refuse_not_finite(function)
+        if not rows.is_traced and by is None:
+            model.parameters.start = problem.start()  # later searches fall back on it, so it needs the data's scale
         return fit_problem(problem, covariance, by, strict)
+
+    def _trace(self, model: Model, data: Data, by_likelihood: bool) -> tuple[Trace, Pooling | None]:
+        formula = model.of_row(model.form.log_density if by_likelihood else self._conditions)
+        traced = trace(formula, model.parameters.layout, data, self._role)
+        return traced, Pooling.of(model, data) if isinstance(model.form, Sufficient) else None
 
     def unwrap(self, params: Any, x: Array) -> Array:
         """The values as the distribution function takes them. That changes only angles."""

@@ -33,7 +33,7 @@ class Model:
 
     @property
     def key(self) -> Hashable:
-        return self.family, self.position, self.started.tobytes(), self.parameters.start.tobytes()
+        return self.family, self.position, self.started.tobytes(), self.parameters.values.tobytes()
 
     @property
     def is_known(self) -> np.ndarray:
@@ -83,7 +83,8 @@ class Model:
     def sample(self, function: RowFunction) -> Sample:
         assert isinstance(self.form, Plain) and self.position is not None
         read = lambda part: (part.kept_columns()[self.position], np.ones(part.data.rows) * part.data.factors)
-        known, pieces = self.known, []
+        known = self.known
+        pieces: list[tuple[Array, ...]] = []
         if function.data.is_traced:
             pieces.append(tuple(map(jnp.asarray, read(function))))
         else:

@@ -192,10 +192,10 @@ class ExponentialFamily(Family):
             kernel=self._kernel,
             start=lambda mean, *_: self._start(namespace(mean).reshape(mean, shape)),
             expected=self.mean,
-            log_base=self.log_base and (lambda _, x: self._log_base(x)),
+            log_base=None if self.log_base is None else lambda _, x: self._log_base(x),
             may_cancel=True,
         )
-        started, contains = np.full(math.prod(shape), init is not None), support and support.contains
+        started, contains = np.full(math.prod(shape), init is not None), None if support is None else support.contains
         return Model(self, form, parameters, started, position, contains, f"The family lives on {support}.")
 
 

@@ -59,10 +59,10 @@ class Pooling:
             values, shares = features.collect(kernels.values, anywhere), jnp.ones(data.rows) * data.factors / data.nobs
             mean = values[0] + shares @ (values - values[0])
             covariance = ((values - mean).T * shares) @ (values - mean) if form.spread else covariance
-        elif form.spread or form.may_cancel:
+        elif form.spread or form.may_cancel or data.is_streamed:
             mean, covariance = reduction.mean_and_covariance(features)
         else:
-            mean = features.sum(kernels.total, anywhere) / data.nobs
+            mean = features.sum(_total, anywhere) / data.nobs
         summary = Summary(mean[:size], covariance if form.spread else np.zeros((1, 1)), mean[size:].sum())
         if data.is_traced:
             return summary
@@ -98,6 +98,11 @@ class Pooling:
         """It has the same sum as the log-density has over the rows."""
         row = replace(_row(summary), is_traced=data.is_traced)
         return RowFunction(self.pooled, row.with_factors(namespace(data.nobs).full(1, data.nobs, float), None))
+
+
+def _total(rows: kernels.Rows, parameters: Array) -> Array:
+    """Transposed, each feature is a run of its own, which XLA computes a third faster."""
+    return kernels.values(rows, parameters).T @ rows.weights
 
 
 def _row(summary: Summary) -> Data:

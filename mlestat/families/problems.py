@@ -47,11 +47,11 @@ class FamilyProblem(Problem):
         return self._summarise()
 
     def _summarise(self) -> Summary | None:
-        return self.pooling and self.pooling.summarise(self.function)
+        return None if self.pooling is None else self.pooling.summarise(self.function)
 
     def start(self) -> Array:
         model, form = self.own, self.own.form
-        if model.is_known.all() or self.parameters.key != model.parameters.key:
+        if model.is_known.all() or self.parameters is not model.parameters:
             return self.parameters.start
         with np.errstate(all="ignore"):
             if isinstance(form, Plain):

@@ -1,0 +1,233 @@
+"""Fits of the built-in families."""
+
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from distributions import CASES, draw, log_density
+from numpy.testing import assert_allclose
+from scipy import special, stats
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
+
+import mlestat as ml
+from mlestat import families
+
+X = draw("gamma")
+LABELS = np.arange(X.size) % 20
+
+
+def vector(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in tree.values()])
+
+
+def gamma_mle(x):
+    return stats.gamma.fit(x, floc=0)[::2]
+
+
+def gamma_errors(shape, scale, size):
+    information = [[special.polygamma(1, shape), 1], [1, shape]]
+    return np.sqrt(np.linalg.inv(information).diagonal() / size) * [1, scale]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name not in ("binomial", "categorical", "multivariate_normal")]
+)
+def test_the_fit_is_at_the_maximum_of_scipys_density(name):
+    x, reference = draw(name), CASES[name][1]
+    fit = getattr(families, name).fit(x)
+    if name == "dirichlet":
+        total = lambda at: reference(at).logpdf(x.T).sum()
+    else:
+        total = lambda at: log_density(reference(**dict(zip(fit.params, at))), x).sum()
+    at = vector(fit.params)
+    assert_allclose(fit.loglik, total(at), rtol=1e-11)
+    assert_allclose(approx_fprime(at, total, centered=True) * vector(fit.se), 0, atol=1e-5)
+    assert_allclose(np.linalg.inv(-approx_hess(at, total)).diagonal() ** 0.5, vector(fit.se), rtol=1e-3)
+
+
+def test_shares_and_covariances_have_closed_forms():
+    x = draw("binomial")
+    fit = families.binomial.fit(x, fixed={"n": 8})
+    assert_allclose([fit.params["p"], fit.loglik], [x.mean() / 8, stats.binom(8, x.mean() / 8).logpmf(x).sum()])
+    assert_allclose(families.binomial.fit(x, fixed={"n": 9}).params["p"], x.mean() / 9)
+    x = draw("categorical")
+    shares, fit = np.bincount(x) / x.size, families.categorical.fit(pd.Series(list("abc"), dtype="category")[x])
+    assert_allclose(fit.cov, (np.diag(shares) - np.outer(shares, shares)) / x.size)
+    x = draw("multivariate_normal") + np.array([1e9, 0])
+    fit, cov = families.multivariate_normal.fit(pd.DataFrame(x).to_numpy()), np.cov((x - [1e9, 0]).T, bias=True)
+    assert_allclose(fit.params["cov"], cov, rtol=1e-10)
+    assert_allclose(fit.se["cov"] ** 2, (np.outer(cov.diagonal(), cov.diagonal()) + cov**2) / len(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [("lognormal", "mv"), ("weibull", "mv"), ("negative_binomial", "mv"), ("gpd", "mv"), ("student_t", "mvk")],
+)
+def test_moment_fits_match_the_sample_moments(name, wanted):
+    x = draw(name)
+    fit, sample = getattr(families, name).fit(x, method="moments"), [x.mean(), x.var(), stats.kurtosis(x)]
+    assert_allclose(CASES[name][1](**fit.params).stats(wanted), sample[: len(wanted)], rtol=1e-7)
+    assert ("not valid" in str(fit)) == (fit.params.get("df", 9) <= 8)
+
+
+@pytest.mark.parametrize("shape", [-0.3, 0.0, 0.1])
+def test_gev_moments_on_both_sides_of_zero(shape):
+    x = draw("gev", 4000, shape=shape)
+    fit = families.gev.fit(x, method="moments")
+    assert_allclose(CASES["gev"][1](**fit.params).stats("mvs"), [x.mean(), x.var(), stats.skew(x)], rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["mle", "moments"])
+def test_a_normal_far_from_zero(method):
+    x = 1e9 + draw("normal", mean=0, sd=1)
+    fit, gaps = families.normal.fit(x, method=method), x - 1e9
+    assert_allclose(fit.params["mean"], 1e9 + gaps.mean(), rtol=3e-16)
+    assert_allclose([fit.params["sd"], fit.se["mean"]], gaps.std() * np.array([1, x.size**-0.5]), rtol=1e-7)
+
+
+def test_units_do_not_matter():
+    x = draw("gev", 200, loc=0, scale=1, shape=0.2)
+    small, large = families.gev.fit(x), families.gev.fit(5e4 + 8e3 * x)
+    assert_allclose(vector(large.params), vector(small.params) * [8e3, 8e3, 1] + [5e4, 0, 0], rtol=1e-8)
+    assert_allclose(vector(large.se), vector(small.se) * [8e3, 8e3, 1], rtol=1e-6)
+    fit = families.gamma.fit(x := draw("gamma", 30, shape=0.2, scale=1e8))
+    assert_allclose([vector(fit.params), vector(fit.se)], [gamma_mle(x), gamma_errors(*gamma_mle(x), 30)], rtol=1e-8)
+
+
+def test_field_cases():
+    x = draw("exponential", 50)
+    fit = families.exponential.fit(2 * x / x.mean())
+    ratios = fit.confint(method="profile")["rate"] / 0.5
+    assert_allclose([fit.params["rate"], fit.se["rate"]], [0.5, 0.5 / np.sqrt(50)])
+    assert_allclose(100 * (ratios - 1 - np.log(ratios)), stats.chi2(1).ppf(0.95), rtol=1e-6)
+    with pytest.raises(ml.InputError, match=r"row 50\), first with -1"):
+        families.exponential.fit(np.append(x, -1))
+    fit = families.negative_binomial.fit(x := draw("binomial", 300, p=0.5))
+    assert (fit.status, fit.params["dispersion"]) == ("boundary", 0)
+    assert_allclose(fit.loglik, stats.poisson(x.mean()).logpmf(x).sum())
+    fits = families.gamma.fit(X), families.gamma.fit(X, fixed={"shape": 2})
+    assert_allclose([fit.aic + 2 * fit.loglik for fit in fits], [4, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "status"),
+    [
+        ("poisson", [0, 0, 0], "boundary"),
+        ("bernoulli", [True, True], "boundary"),
+        ("categorical", [0, 2, 2], "boundary"),
+        ("normal", [3.1, 3.1, 3.1], "no_maximum"),
+        ("exponential", [0.0, 0.0], "no_maximum"),
+        ("student_t", np.linspace(0, 1, 50), "no_maximum"),
+    ],
+)
+def test_samples_without_an_interior_maximum(name, x, status):
+    assert getattr(families, name).fit(x, strict=False).status == status
+
+
+def test_a_known_shape_moves_the_start_to_cover_the_rows():
+    x = draw("gpd", shape=0.1)
+    fit = families.gpd.fit(x, fixed={"shape": -0.6})
+    assert_allclose(fit.params["scale"], stats.genpareto.fit(x, fc=-0.6, floc=0, scale=x.max())[2], rtol=1e-4)
+    assert "not normally distributed" in str(fit)
+
+
+def test_options_by_the_names_of_columns():
+    frame = pd.DataFrame({"count": LABELS % 3, "x": X, "g": LABELS})
+    repeated = np.repeat(X, frame["count"])
+    for options in ({"frequencies": "count"}, {"weights": "count"}):
+        fit = families.gamma.fit(frame, cov=ml.cluster("g"), **options)
+        peer = ml.mle(
+            families.gamma.logpdf,
+            X,
+            {"shape": ml.positive(1.0), "scale": ml.positive(1.0)},
+            cov=ml.cluster(LABELS),
+            **dict.fromkeys(options, LABELS % 3),
+        )
+        assert_allclose(vector(fit.params), gamma_mle(repeated))
+        assert_allclose(fit.cov, peer.cov, rtol=1e-7)
+        assert_allclose(fit.loglik, peer.loglik)
+    holed = pd.Series(np.append(X, np.nan), name="x")
+    for data in (holed, holed.to_frame()):
+        fit = families.gamma.fit(data, {"scale": ml.bounded(1.0, 0, 50)}, missing="drop")
+        assert_allclose(vector(pickle.loads(pickle.dumps(fit)).params), gamma_mle(X))
+
+
+@pytest.mark.parametrize("name", ["normal", "gumbel"])
+def test_groups_find_their_own_starts(name):
+    x = np.exp(LABELS) * (5 + draw(name))
+    fit = getattr(families, name).fit({"x": x, "g": LABELS}, by="g")
+    wanted = [CASES[name][1](0, 1).dist.fit(x[label == LABELS] / np.exp(label)) for label in range(20)]
+    assert_allclose(np.stack(list(fit.params.values())).T / np.exp(np.arange(20))[:, None], wanted, rtol=1e-7)
+
+
+def test_fits_under_transformations():
+    fit = jax.jit(jax.vmap(families.gamma.fit))(np.stack([X, 1e6 * X, X - 1]))
+    assert fit.ok.tolist() == [True, True, False]
+    assert_allclose(fit.params["scale"][:2], gamma_mle(X)[1] * np.array([1, 1e6]))
+    slopes = jax.jit(jax.grad(lambda x: families.normal.fit(x).params["sd"]))(X)
+    assert_allclose(slopes, (X - X.mean()) / X.std() / X.size)
+
+
+def test_expected_information():
+    fit = families.normal.fit(X, fixed={"mean": 0}, cov="expected")
+    assert_allclose(fit.se["sd"], np.sqrt(np.mean(X**2) / 2 / X.size))
+    fit = families.von_mises.fit(draw("von_mises"), fixed={"kappa": 5}, cov="expected")
+    assert_allclose(fit.se["loc"] ** -2, 400 * 5 * special.i1(5) / special.i0(5))
+    fit = families.gpd.fit(draw("gpd")).with_cov("expected")
+    scale, shape = fit.params.values()
+    assert_allclose(400 * fit.cov, (1 + shape) * np.array([[2 * scale**2, -scale], [-scale, 1 + shape]]), rtol=1e-6)
+    with pytest.raises(ml.InputError, match="for the fit of a family"):
+        ml.mle(lambda mean, x: -((x - mean) ** 2), X, 0.0, cov="expected")
+
+
+def test_simulation_needs_no_simulator():
+    fit = families.exponential.fit({"x": X})
+    assert_allclose(fit.bootstrap(500, method="parametric").se["rate"], fit.se["rate"], rtol=0.12)
+    estimator = lambda x: families.exponential.fit(x, method="moments")
+    study = ml.study(families.exponential.sample, estimator, {"rate": 2.0}, n=200, reps=1000)
+    assert_allclose(study.efficiency["rate"], 1, atol=0.15)
+
+
+@pytest.mark.parametrize("name", ["normal", "gamma", "poisson", "multivariate_normal"])
+def test_an_exponential_family_reads_a_stream_once(name):
+    family, x, reads = getattr(families, name), draw(name) + 1e9 * (name == "normal"), []
+    fit = family.fit(ml.Stream(lambda: reads.append(1) or np.array_split(x, 7)))
+    assert str(fit) and len(reads) == 1
+    assert_allclose(
+        [vector(fit.params), vector(fit.se)], [vector(part) for part in (family.fit(x).params, family.fit(x).se)]
+    )
+
+
+def test_a_stream_of_any_family_is_checked_by_row():
+    stream = lambda x: ml.Stream(lambda: np.array_split(x, 7))
+    assert_allclose(vector(families.weibull.fit(stream(X)).params), stats.weibull_min.fit(X, floc=0)[::2], rtol=1e-4)
+    for family in (families.weibull, families.gamma):
+        with pytest.raises(ml.InputError, match="row 400"):
+            family.fit(stream(np.append(X, 0)))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: families.poisson.fit([1, 2.5]), r"row 1\), first with 2.5"),
+        (lambda: families.beta.fit([0.5, 1], method="moments"), "strictly between"),
+        (lambda: families.gamma.fit([1, 2, 0, 3], by=[0, 0, 1, 1]), "row 2"),
+        (lambda: families.binomial.fit([1, 9], fixed={"n": 8}), "row 1"),
+        (lambda: families.binomial.fit([1, 2]), "number of trials"),
+        (lambda: families.dirichlet.fit([[0.5, 0.5, 0.1]] * 2), "add up to 1"),
+        (lambda: families.gamma.fit({"a": X, "b": X}), "'a' and 'b'"),
+        (lambda: families.gamma.fit(np.ones((5, 2))), "a number in each row"),
+        (lambda: families.gamma.fit(["a", "b"]), "text"),
+        (lambda: families.gamma.fit({"x": X}, weights="w"), "not a column"),
+        (lambda: families.gamma.fit(X, {"shap": 1}), "Did you mean 'shape'"),
+        (lambda: families.gamma.fit(X, {"shape": -1}), "strictly between"),
+        (lambda: families.gamma.fit(X, method="mm"), "method must be"),
+        (lambda: families.gamma.fit(X, method="moments", cov="expected"), "no likelihood"),
+        (lambda: jax.jit(families.categorical.fit)(LABELS), "number of categories"),
+    ],
+)
+def test_bad_input_is_refused(call, message):
+    with pytest.raises(ml.InputError, match=message):
+        call()
