@@ -255,5 +255,5 @@ def test_a_family_against_its_data(name):
 
 def test_angles_are_plotted_around_their_mode():
     fit = ml.families.von_mises.fit(draw("von_mises"))
-    fitted, observed = fit.plot("qq").collections[0].get_offsets().T
+    fitted, observed = fit.plot("qq").collections[0].get_offsets().data.T
     assert np.median(np.abs(fitted - observed)) < 0.1

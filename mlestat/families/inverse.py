@@ -74,7 +74,7 @@ def _search(residual: Callable[[Array], Array], start: Array, size: Array) -> tu
         inverted = jnp.linalg.inv(jax.jacfwd(residual)(point))
         correction = lambda at: -inverted @ residual(at)
         step = correction(point)
-        improves = lambda share: abs(correction(point + share * step)).max() < (1 - share / 4) * abs(step).max()
+        improves = lambda share: abs(correction(point + share * step)).max() <= (1 - share / 4) * abs(step).max()
         moves = lambda share: (point + share * step != point).any() & jnp.isfinite(step).all()
         share = jax.lax.while_loop(lambda share: moves(share) & ~improves(share), lambda share: share / 2, 1.0)
         return jnp.where(moves(share), point + share * step, point), moves(share), steps + 1
