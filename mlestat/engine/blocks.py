@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlestat.inputs.data import Data
-from mlestat.numerics.arrays import Array
+from mlestat.numerics.arrays import Array, gather
 from mlestat.numerics.threads import parallel_map
 
 _ALIGNMENT = 64  # bytes; XLA on the CPU reads such a buffer in place
@@ -154,7 +154,7 @@ class Blocks:
             window = _window(column.reshape(-1), rows.start * math.prod(shape), rows.stop * math.prod(shape), length)
             if window is not None:
                 return Piece(window[0], "flat", shape), window[1], 0
-        part = column[rows] if isinstance(rows, slice) else _gather(column, rows)
+        part = column[rows] if isinstance(rows, slice) else gather(column, rows)
         if not self._on_cpu:
             array = np.ascontiguousarray(part.T if transposed else part, dtype)
             return Piece(array, "transposed" if transposed else "rows", shape), 0, 0
@@ -165,13 +165,6 @@ class Blocks:
         else:
             buffer[: part.size].reshape(part.shape)[...] = part
         return Piece(buffer, "transposed" if transposed else "flat", shape), 0, part.nbytes
-
-
-def _gather(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`take` is several times quicker than indexing, but would first copy an array that is not contiguous."""
-    if column.flags.c_contiguous:
-        return column.take(rows, axis=0)
-    return column.T.take(rows, axis=-1).T if column.flags.f_contiguous else column[rows]
 
 
 def _window(flat: np.ndarray, start: int, stop: int, length: int) -> tuple[np.ndarray, int] | None:

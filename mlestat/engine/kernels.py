@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mlestat.engine.graph import Graph, Node, derive, evaluate, split
 from mlestat.engine.structure import Term, find_structure
 from mlestat.numerics.arrays import Array
+
+_MOST_PRODUCTS = 1 << 23
 
 
 class Mode(NamedTuple):
@@ -43,6 +46,7 @@ class Rows(NamedTuple):
     columns: Sequence[Array]
     frequencies: Array
     weights: Array  # frequencies times sampling weights
+    are_shared: bool = False  # by a batch of fits, which differ only in their weights
 
     def each(self, function: Callable[..., Any], *batched: Any) -> Any:
         return jax.vmap(function, axis_size=self.weights.size)(self.columns, *batched)
@@ -198,11 +202,11 @@ class _Lifted:
 
         (by_index, by_scalar), (within, among_scalars), totals = MIXED.along(slopes, jnp.zeros(count), jnp.eye(count))
         first_scalar = count - by_scalar.size
-        slope, upper, start = [], {}, 0
+        slope, upper, start, cross = [], {}, 0, _cross_shared if self.rows.are_shared else _cross
         for j, (node, term, design) in enumerate(zip(self.nodes, terms, designs)):
             slope.append(_contract(design, by_index[j][None], term)[:, 0])
             for i in range(j + 1):
-                upper[i, j] = _cross(designs[i], within[i][start : start + node.size], design, terms[i], term)
+                upper[i, j] = cross(designs[i], within[i][start : start + node.size], design, terms[i], term)
             upper[j, len(terms)] = _contract(design, within[j][first_scalar:], term)
             start += node.size
         upper[len(terms), len(terms)] = among_scalars[first_scalar:]
@@ -228,3 +232,17 @@ def _cross(left: Array, curvature: Array, right: Array, left_term: Term, right_t
     weighted = curvature.transpose(3, 4, 5, 6, 0, 1, 2)[..., None, :] * right[:, None, None, None, ..., None]
     block = jnp.einsum("nbmc,nbmkBCK->bckBCK", left, weighted.sum(axis=5))
     return block.reshape(left_term.coefficients.size, right_term.coefficients.size)
+
+
+def _cross_shared(left: Array, curvature: Array, right: Array, left_term: Term, right_term: Term) -> Array:
+    """`_cross` from the rows' outer products, which makes a whole batch of Hessians one matrix product."""
+    if left_term.extent != (1, 1, 1) or right_term.extent != (1, 1, 1) or left.size * right[0].size > _MOST_PRODUCTS:
+        return _cross(left, curvature, right, left_term, right_term)
+    first, second = np.indices((left[0].size, right[0].size)).reshape(2, -1)
+    places = np.arange(first.size)
+    if left is right:
+        pairs = np.minimum(first, second) * right[0].size + np.maximum(first, second)
+        distinct, places = np.unique(pairs, return_inverse=True)
+        first, second = first[distinct], second[distinct]
+    products = left.reshape(len(left), -1)[:, first] * right.reshape(len(right), -1)[:, second]
+    return (curvature.ravel() @ products)[places].reshape(left[0].size, -1)

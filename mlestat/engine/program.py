@@ -18,7 +18,7 @@ from mlestat.errors import InputError
 from mlestat.numerics import jaxprs
 from mlestat.numerics.arrays import Array
 
-_MOST_PROGRAMS = 64
+MOST_PROGRAMS = 64
 # By default XLA also hands short sums to its matrix library, which makes a mixture's Hessian five times slower.
 COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
@@ -135,13 +135,15 @@ class Program:
         frequencies: Array,
         weights: Array,
         *arguments: Array,
+        shared: bool = False,
     ) -> Any:
         """Trace a kernel on some rows, in the first mode of differentiation that the function allows."""
         columns = [column.astype(node.dtype) for column, node in zip(columns, self.graph.columns.values())]
         errors = []
         for mode in self.modes:
             try:
-                return kernel(kernels.Rows(self.graph, mode, constants, columns, frequencies, weights), *arguments)
+                rows = kernels.Rows(self.graph, mode, constants, columns, frequencies, weights, shared)
+                return kernel(rows, *arguments)
             except InputError:
                 raise
             except (TypeError, ValueError, NotImplementedError) as error:
@@ -163,6 +165,6 @@ def find_program(closed: Any, leaf_count: int) -> Program:
     return slot[0]
 
 
-@lru_cache(maxsize=_MOST_PROGRAMS)
+@lru_cache(maxsize=MOST_PROGRAMS)
 def _slot(key: Hashable) -> list[Program]:
     return []

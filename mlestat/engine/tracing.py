@@ -1,15 +1,16 @@
 """Traces a user's function of one row."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlestat.engine import closures
 from mlestat.engine.graph import Graph, ancestry
 from mlestat.engine.importer import snapshot
 from mlestat.engine.mistakes import (
@@ -19,7 +20,7 @@ from mlestat.engine.mistakes import (
     refuse_comparisons_with_labels,
     refuse_misused_columns,
 )
-from mlestat.engine.program import Program, find_program
+from mlestat.engine.program import MOST_PROGRAMS, Program, find_program
 from mlestat.errors import InputError
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout, Leaf
@@ -46,13 +47,34 @@ class Trace(NamedTuple):
 
 
 def trace(function: RowFunction, layout: Layout, data: Data, role: str) -> Trace:
-    """Trace afresh, so that a changed global or closure is seen. `role` names the function in errors.
-
-    Columns come as float64 if the function can take them so: integers then cannot overflow, and booleans can
-    be negated and added. One that indexes or masks with them gets them as int64 and bool.
-    """
+    """Traced afresh unless it is certain that no global or closure has changed. `role` names it in errors."""
     if not callable(function):
         raise InputError(f"{role} must be a function, not a {type(function).__name__}.")
+    description = closures.describe(function)
+    columns = tuple((column.shape[1:], column.dtype, column.is_coded) for column in data.columns)
+    slot = [] if description is None else _slot((description, layout, data.outline, columns))
+    if not slot:
+        slot.append(_trace_widest(function, layout, data, role))
+    if slot[0].has_float32:
+        warnings.warn(
+            f"{role} closes over a float32 array, which has only 7 digits. If it was made with jax.numpy before "
+            "mlestat was imported, make it afterwards.",
+            stacklevel=4,
+        )
+    return slot[0]
+
+
+@lru_cache(maxsize=MOST_PROGRAMS)
+def _slot(key: Hashable) -> list[Trace]:
+    return []
+
+
+def _trace_widest(function: RowFunction, layout: Layout, data: Data, role: str) -> Trace:
+    """Columns come as float64 if the function can take them so.
+
+    Integers then cannot overflow, and booleans can be negated and added. A function that indexes or masks with
+    them gets them as int64 and bool.
+    """
     refuse_comparisons_with_labels(function, layout, data)
     attempt = partial(_trace, function, layout, data, role)
     failures = {}
@@ -76,12 +98,6 @@ def trace(function: RowFunction, layout: Layout, data: Data, role: str) -> Trace
             with suppress(Exception):
                 traced, dtypes = attempt(wider), wider
     refuse_misused_columns(traced.program.graph, data, role)
-    if traced.has_float32:
-        warnings.warn(
-            f"{role} closes over a float32 array, which has only 7 digits. If it was made with jax.numpy before "
-            "mlestat was imported, make it afterwards.",
-            stacklevel=4,
-        )
     return traced
 
 

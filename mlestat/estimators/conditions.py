@@ -21,6 +21,7 @@ from mlestat.inputs.data import Data
 from mlestat.inputs.layout import listing
 from mlestat.numerics.arrays import EPSILON, Array, is_traced, namespace, repeat
 from mlestat.numerics.matrices import inverse_root
+from mlestat.solver.ascent import climb
 from mlestat.solver.loop import Approach, approach
 from mlestat.solver.newton import Strategy
 from mlestat.solver.objective import Criterion, Objective
@@ -100,7 +101,8 @@ class MomentProblem(Problem):
         return replace(self, conditions=Conditions(self.function, offset, self.conditions.centred))
 
     def prepare(self, start: Array, strategy: Strategy | None) -> tuple[Stage, Array] | None:
-        found = self._minimise(self._first_weight(start, rough=True), start, strategy)
+        weight = self._first_weight(start, rough=True)
+        found = self._minimise(weight, self._warm(weight, start), strategy)
         if found is None:
             return None
         if self.weighting == "one_step":
@@ -243,6 +245,19 @@ class MomentProblem(Problem):
         xp = namespace(basis, self.first)
         sizes = xp.linalg.svd(xp.nan_to_num(xp.linalg.solve(basis, self.first)), compute_uv=False)
         return self.first / xp.maximum(sizes[-1], 1e-8 * sizes[0])
+
+    def _warm(self, weight: Array, start: Array) -> Array:
+        """A start from some of the rows, where each step would otherwise cost a pass over many."""
+        own = self.conditions
+        if own.total.is_affine or own.total.function.is_small or (part := own.total.function.subsample()) is None:
+            return start
+        weight = weight * np.sqrt(own.nobs / part.data.nobs)
+        objective = Objective(Distance(Conditions(part, own.offset, own.centred), weight, False), self.parameters)
+        ascent = climb(objective.evaluate, start, Strategy(tolerance=0.5, patience=30), 1.0)
+        if ascent is None or not (ascent.state.decrement < 0.5 and ascent.state.curvature.is_definite):
+            return start
+        whole = Objective(Distance(own, weight), self.parameters)
+        return max(start, ascent.state.point, key=whole.value)
 
     def _minimise(self, weight: Array, start: Array, strategy: Strategy | None) -> Approach | None:
         criterion = Distance(self.conditions, weight, exact=not self._is_exact)

@@ -129,16 +129,18 @@ def _solve_together(
     on_cpu, held = current_device().platform == "cpu", members.sizes * program.cost.held
     waiting = held < (_LARGEST_ON_CPU if on_cpu else _CARD_ELEMENTS)
     waiting &= waiting.sum() > _FEW
-    widths = {}
+    # Resamples share their rows, so from one start they also share the work of the first step.
+    widths, common = {}, results.point[0].copy() if members.is_resample else None
     for rows in np.unique(members.sizes):
-        most = max((_CPU_ELEMENTS if on_cpu else _CARD_ELEMENTS) // int(rows * program.cost.held), 4)
-        widths[rows] = width or min(most, 1024 if on_cpu else most, 4 ** int(np.log(held.size) / np.log(4) + 1))
+        most = _widest(int(rows * program.cost.held), on_cpu, members.is_resample)
+        widths[rows] = width or min(most, 4 ** int(np.log(held.size) / np.log(4) + 1))
     for patience in _PATIENCE:
         solver = _slab_solver(problem, covariance if covariance.is_batchable else None, program)
 
         def run(chosen: np.ndarray, solver: Any = solver, patience: int = patience) -> tuple[np.ndarray, Results]:
             filled = np.resize(chosen, widths[members.sizes[chosen[0]]])
-            return chosen, jax.device_get(solver.run(members.slab(filled), results.point[filled], patience))
+            starts = results.point[filled] if common is None else common
+            return chosen, jax.device_get(solver.run(members.slab(filled), starts, patience))
 
         for chosen, found in parallel_map(run, list(_slabs(members.sizes, waiting, widths))):
             found = found._replace(iterations=found.iterations[: chosen.size] + results.iterations[chosen])
@@ -149,6 +151,13 @@ def _solve_together(
         guard = results.stumbled.any() and program.more_cautious is not None
         program = (guard and program.more_cautious) or program
         waiting &= results.running | (results.stumbled & guard)
+
+
+def _widest(held: int, on_cpu: bool, shares_rows: bool) -> int:
+    """How many fits a slab may take. On shared rows they form matrix products, which pay to be wide."""
+    if not on_cpu:
+        return max(_CARD_ELEMENTS // held, 4)
+    return min(max(_CPU_ELEMENTS // held, min(32, 2 * _LARGEST_ON_CPU // held) * shares_rows, 4), 1024)
 
 
 def _slabs(sizes: np.ndarray, waiting: np.ndarray, widths: dict[int, int]) -> Iterator[np.ndarray]:
@@ -165,7 +174,8 @@ class _SlabSolver:
         self.run: Callable[..., Results] = jax.jit(self._solve_slab, compiler_options=COMPILER_OPTIONS)
 
     def _solve_slab(self, slab: Slab, starts: Array, patience: Array) -> Results:
-        return jax.vmap(partial(self._solve, slab.shared, patience))(slab.own, starts)
+        solve = partial(self._solve, slab.shared, patience)
+        return jax.vmap(solve, (0, 0 if starts.ndim == 2 else None))(slab.own, starts)
 
     def _solve(self, shared: dict[str, Any], patience: Array, own: dict[str, Any], start: Array) -> Results:
         problem, covariance = member_problem(self.problem, self.covariance, shared | own)
@@ -195,7 +205,8 @@ def member_problem(problem: Problem, covariance: Any, arrays: dict[str, Any]) ->
         counts = arrays["counts"].astype(float)
         frequencies, covariance = units.frequencies(counts), units.covariance(counts, covariance or Covariance())
     columns = {int(key): values for key, values in arrays.items() if key.isdigit()}
-    return problem.on(problem.data.with_values(columns, frequencies, arrays.get("weights")), covariance), covariance
+    data = problem.data.with_values(columns, frequencies, arrays.get("weights"))
+    return problem.on(replace(data, is_shared="units" in arrays), covariance), covariance
 
 
 def _slab_solver(problem: Problem, covariance: Covariance | None, program: Any) -> _SlabSolver:

@@ -2,7 +2,7 @@
 
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from mlestat.errors import InputError
 from mlestat.fitting.batch import Members, Slab
 from mlestat.fitting.problem import Problem
 from mlestat.inputs.labels import encode, read_labels
-from mlestat.numerics.arrays import namespace
+from mlestat.numerics.arrays import Array, gather
 
 
 class Groups(Members):
@@ -49,7 +49,7 @@ class Groups(Members):
         data, places, counts = self.problem.data, np.arange(self.sizes[members[0]]), self.counts[members, None]
         full = (counts == places.size).all()
         rows = self.rows[self.starts[members, None] + (places if full else places % counts)]
-        take = lambda values: namespace(values).take(values, rows, axis=0) if _takes_quickly(values) else values[rows]
+        take = partial(_take, rows, full and (np.diff(rows.ravel()) == 1).all())
         own = {str(i): take(data.columns[i].values) for i in self.problem.function.program.graph.columns}
         own["frequencies"] = (places < counts) * (1.0 if data.frequencies is None else take(data.frequencies))
         if data.weights is not None:
@@ -65,12 +65,16 @@ class Groups(Members):
         return self.problem.on(own, covariance if dependence == self.covariance else dependence.bind(own)), covariance
 
 
-def _takes_quickly(values: Any) -> bool:
-    return not isinstance(values, np.ndarray) or values.flags.c_contiguous
+def _take(rows: np.ndarray, is_stretch: bool, values: Array) -> Array:
+    if is_stretch:
+        return values[rows[0, 0] : rows[-1, -1] + 1].reshape(*rows.shape, *values.shape[1:])
+    return gather(values, rows) if isinstance(values, np.ndarray) else values[rows]
 
 
 def _padded_sizes(counts: np.ndarray) -> np.ndarray:
     """Each size costs a compilation, so groups share the next larger one for as long as that wastes little."""
+    if counts.size > 1000 and (counts == counts[0]).all():
+        return counts
     step = 2 ** np.maximum(np.log2(counts).astype(int) - 3, 3)
     distinct, positions, numbers = np.unique(-(-counts // step) * step, return_inverse=True, return_counts=True)
     allowance, waste = max(counts.sum() // 3, 200_000), 0

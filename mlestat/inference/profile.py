@@ -65,7 +65,7 @@ class Profile:
         """Jump to where the local quadratic model has its limit (Venzon and Moolgavkar), for as long as that works."""
         outcome, objective = self.solution.outcome, self.solution.problem.objective
         parameters, point, root = objective.parameters, outcome.point, outcome.root
-        excess, gradient, before = critical**2, np.zeros(point.size), np.inf
+        excess, gradient, before, drift = critical**2, np.zeros(point.size), np.inf, np.inf
         value, (row,) = self.quantity.first(parameters.natural(point))
         direction = row @ parameters.jacobian(point)
         for _ in range(10):
@@ -74,7 +74,8 @@ class Profile:
             step = slope + force * pull
             if not step @ step < before:
                 return None
-            if step @ step < 1e-6 * critical**2:
+            # The model errs by the cube of the step, times the change of curvature over the last one.
+            if step @ step < 4e-3 * critical**2 and drift * (step @ step) ** 1.5 < 3e-5 * critical**2:
                 return float(value[0] + pull @ step)
             point, before = point + root @ step, step @ step
             natural, found = parameters.natural(point), objective.evaluate(point)
@@ -84,7 +85,8 @@ class Profile:
             value, (row,) = self.quantity.first(natural)
             direction, bending = parameters.pull_back(point, row, self.quantity.second(natural, np.ones(1)))
             excess, gradient = critical**2 + 2 * (found.value - outcome.value), found.gradient
-            root = root @ inverse_root(-root.T @ (found.hessian + force * bending) @ root)
+            change = inverse_root(-root.T @ (found.hessian + force * bending) @ root)
+            root, drift = root @ change, np.linalg.norm(change - np.eye(len(change)))
         return None
 
     def _walk(self, side: float, critical: float) -> float:

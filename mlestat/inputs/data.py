@@ -32,6 +32,7 @@ class Data:
     dropped: np.ndarray | None = None  # which rows miss a value
     is_part: bool = False  # whether the rows that are not kept belong to other groups
     is_traced: bool = False  # whether the fit runs under jit, vmap or grad
+    is_shared: bool = False  # whether a batch of fits has these same rows, with other frequencies
     design: Design | None = None  # knows the frame from which the columns were made
 
     @classmethod

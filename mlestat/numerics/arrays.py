@@ -13,6 +13,7 @@ Array: TypeAlias = Any  # a NumPy or JAX array, or a scalar
 T = TypeVar("T")
 
 EPSILON = float(np.finfo(float).eps)
+_OF_NUMPY, _KNOWN_TRUTH = (np.ndarray, np.generic), (bool, np.bool_)
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
@@ -21,21 +22,21 @@ with jax.core.eval_context():
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, else `numpy`."""
     for array in arrays:
-        if not isinstance(array, np.ndarray | np.generic) and isinstance(array, jax.Array):
+        if not isinstance(array, _OF_NUMPY) and isinstance(array, jax.Array):
             return jnp
     return np
 
 
 def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """`lax.cond` under a trace, and a plain `if` outside one."""
-    if isinstance(condition, bool | np.bool_):
+    if isinstance(condition, _KNOWN_TRUTH):
         return if_true() if condition else if_false()
     return jax.lax.cond(condition, if_true, if_false)
 
 
 def choose(condition: Array, if_true: T, if_false: T) -> T:
     """One of two pytrees of the same shape."""
-    if isinstance(condition, bool | np.bool_):
+    if isinstance(condition, _KNOWN_TRUTH):
         return if_true if condition else if_false
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
@@ -64,3 +65,10 @@ def without_derivatives(compute: Callable[[], T]) -> T:
     closed, result = jax.make_jaxpr(compute, return_shape=True)()
     constants, run = closed.consts, partial(jax.core.eval_jaxpr, closed.jaxpr)
     return jax.tree.unflatten(jax.tree.structure(result), run(jax.lax.stop_gradient(constants)))
+
+
+def gather(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`values[rows]`. `take` is several times quicker, but would first copy an array that is not contiguous."""
+    if values.flags.c_contiguous:
+        return values.take(rows, axis=0)
+    return values.T.take(rows.T, axis=-1).T if values.flags.f_contiguous else values[rows]

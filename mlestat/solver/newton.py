@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlestat.numerics.arrays import Array, branch, choose, namespace
+from mlestat.numerics.arrays import Array, branch, choose, namespace, repeat
 
 _FLAT = 1e-14  # an eigenvalue of the scaled curvature that rounding could have produced
 _DAMPINGS = 2.0 ** np.arange(-50.0, 1.0, 0.5)[:, None]
@@ -83,13 +83,22 @@ def eliminate(hessian: Array) -> Curvature:
     xp, order = namespace(hessian), np.arange(len(hessian))
     scale = xp.sqrt(xp.abs(hessian.diagonal()))
     scale = xp.where(scale > 1e-150, scale, 1.0)
-    rest, root, pivots = hessian / -scale / scale[:, None], xp.eye(len(hessian)), []
-    for j in order:
-        pivots.append(rest[j, j])
-        ratios = rest[j] * (order > j) / xp.maximum(xp.abs(rest[j, j]), _FLAT) * xp.sign(rest[j, j])
-        rest, root = rest - rest[:, j, None] * ratios, root - root[:, j, None] * ratios
-    root = root / xp.sqrt(xp.maximum(xp.abs(xp.stack(pivots)), _FLAT))
-    return Curvature(root / scale[:, None], xp.minimum(xp.min(xp.stack(pivots)), 1 / xp.sum(root**2))[None])
+
+    def clear(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        j, rest, root, pivots = state
+        row, pivot = rest[j], rest[j, j]
+        ratios = row * (order > j) / xp.maximum(xp.abs(pivot), _FLAT) * xp.sign(pivot)
+        return (
+            j + 1,
+            rest - row[:, None] * ratios,
+            root - ratios[:, None] * root[j],
+            xp.where(order == j, pivot, pivots),
+        )
+
+    first = 0, hessian / -scale / scale[:, None], xp.eye(len(hessian)), scale
+    _, _, root, pivots = repeat(lambda state: state[0] < len(hessian), clear, first)
+    root = root.T / xp.sqrt(xp.maximum(xp.abs(pivots), _FLAT))
+    return Curvature(root / scale[:, None], xp.minimum(pivots.min(), 1 / xp.sum(root**2))[None])
 
 
 def init(point: Array, evaluation: Evaluation, strategy: Strategy, unit: Array, drift: Array = np.inf) -> State:
@@ -115,24 +124,24 @@ def step(state: State, evaluation: Evaluation, strategy: Strategy) -> State:
     by_slopes = (state.evaluation.gradient + evaluation.gradient) @ move / 2
     ratio = choose((state.predicted < slight) & (abs(gain) < slight), by_slopes, gain) / state.predicted
     accepted = evaluation.is_finite & (ratio > 1e-4)
-    length = xp.sqrt(xp.sum((move * state.scale) ** 2))
+    length = _norm(move * state.scale)
 
     def accept() -> State:
         curvature = (eliminate if strategy.frugal else decompose)(evaluation.hessian)
         new = _arrive(state, state.trial, evaluation, curvature, strategy)
-        drift = xp.sqrt(xp.sum(state.curvature.drift(evaluation.hessian) ** 2))
+        drift = _norm(state.curvature.drift(evaluation.hessian).ravel())
         steady = state.undamped & (drift < STEADY)
         to_come = drift * xp.sqrt(new.decrement / xp.maximum(state.decrement, 1e-300))
         # The radius is kept in terms of the step just taken, whatever has happened to the scale.
-        taken = xp.sqrt(xp.sum((move * new.scale) ** 2))
-        growth = xp.where(ratio > 0.6, 3.0, xp.where(ratio > 0.25, 1.0, 0.5))
+        taken = _norm(move * new.scale)
+        growth = choose(ratio > 0.6, 3.0, choose(ratio > 0.25, 1.0, 0.5))
         return new._replace(
             radius=growth * xp.maximum(taken, length * state.undamped),
             creeping=state.creeping + (~steady & (state.decrement < 1e-4 * state.unit)),
             certified=steady & _is_certified(new, to_come),
         )
 
-    new = branch(accepted | xp.all(move == 0), accept, lambda: state._replace(radius=length / 4))
+    new = branch(accepted | ~move.any(), accept, lambda: state._replace(radius=length / 4))
     return _propose(new._replace(iterations=state.iterations + 1), strategy)
 
 
@@ -140,6 +149,10 @@ def finish(state: State) -> Array:
     """The point after the last Newton step, which is too short to need checking."""
     root = state.curvature.root
     return state.point + root @ (state.evaluation.gradient @ root)
+
+
+def _norm(vector: Array) -> Array:
+    return (vector * vector).sum() ** 0.5
 
 
 def _is_certified(state: State, drift_to_come: Array) -> Array:
@@ -151,14 +164,14 @@ def _arrive(state: State, point: Array, evaluation: Evaluation, curvature: Curva
     xp = namespace(point, evaluation.hessian)
     scale = xp.maximum(xp.sqrt(xp.abs(evaluation.hessian.diagonal())), strategy.memory * state.scale)
     scale = xp.ones_like(scale) if strategy.spherical else xp.where(scale > 1e-150, scale, 1.0)
-    decrement = xp.sum((evaluation.gradient @ curvature.root) ** 2)
+    decrement = ((evaluation.gradient @ curvature.root) ** 2).sum()
     return state._replace(point=point, evaluation=evaluation, curvature=curvature, decrement=decrement, scale=scale)
 
 
 def _propose(state: State, strategy: Strategy) -> State:
     xp = namespace(state.point, state.scale)
     gradient, newton = state.evaluation.gradient, finish(state) - state.point
-    undamped = xp.sum((newton * state.scale) ** 2) <= state.radius**2
+    undamped = _norm(newton * state.scale) <= state.radius
 
     def damp() -> tuple[Array, Array]:
         """Levenberg's step, with the least damping that keeps it within the radius."""
@@ -170,7 +183,7 @@ def _propose(state: State, strategy: Strategy) -> State:
 
     def damp_frugally() -> tuple[Array, Array]:
         """Levenberg's step, with a damping that is always enough."""
-        damping = xp.sqrt(xp.sum((gradient / state.scale) ** 2)) / state.radius
+        damping = _norm(gradient / state.scale) / state.radius
         damping = damping * xp.where(state.curvature.is_definite, 0.5, 1.0) + ~state.curvature.is_definite
         root = eliminate(state.evaluation.hessian - xp.diag(damping * state.scale**2)).root
         move = root @ (gradient @ root)
@@ -184,7 +197,7 @@ def _propose(state: State, strategy: Strategy) -> State:
         ((state.decrement < 1e-11 * state.unit) & (state.creeping > 1))
         | (state.creeping > 60)
         | (~undamped & (predicted < 1e-14 * state.unit))
-        | xp.all(trial == state.point)
+        | (trial == state.point).all()
     )
     done = state.certified | exhausted | (state.decrement < strategy.tolerance * state.unit)
     running = ~done & (state.iterations < strategy.patience) & xp.isfinite(predicted)
