@@ -1,5 +1,8 @@
 """Compiled code is reused wherever it can be, and never where it would give an old answer."""
 
+from functools import partial
+from types import ModuleType
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -157,3 +160,51 @@ def test_the_users_arrays_are_left_as_they_were():
     for array, copy in zip(given, copies):
         assert array.flags.writeable
         assert_array_equal(array, copy)
+
+
+def test_an_unchanged_function_is_not_traced_again(monkeypatch):
+    loglik = lambda p, y: jax.scipy.stats.norm.logpdf(y, add_shift(p), np.pi)
+    ml.mle(loglik, Y, 0.0)
+    monkeypatch.setattr("mlestat.engine.tracing._trace", None)
+    assert_allclose(ml.mle(loglik, Y[:40], 0.0).params, Y[:40].mean() - SHIFT)
+
+
+class Holder:
+    shift = 1.0
+
+
+def hiding_places():
+    """Each gives a function, and a way to change the number that it adds."""
+    module, holder, nested, array = ModuleType("settings"), Holder(), {"a": [1.0]}, np.ones(1)
+    module.shift, space = 1.0, {"settings": module}
+    exec("def through_module(p): return p + settings.shift", space)
+
+    def with_default(p, shift=1.0):
+        return p + shift
+
+    def with_attribute(p):
+        return p + with_attribute.shift
+
+    with_attribute.shift = 1.0
+    mapped = jax.vmap(lambda p: p + array[0])
+    return {
+        "module": (space["through_module"], lambda v: setattr(module, "shift", v)),
+        "closed-over module": (lambda p: p + module.shift, lambda v: setattr(module, "shift", v)),
+        "object": (lambda p: p + holder.shift, lambda v: setattr(holder, "shift", v)),
+        "class": (lambda p: p + Holder.shift, lambda v: setattr(Holder, "shift", v)),
+        "list in a dict": (lambda p: p + nested["a"][0], lambda v: nested["a"].__setitem__(0, v)),
+        "comprehension": (lambda p: sum([p + SHIFT for _ in range(1)]), lambda v: globals().update(SHIFT=v)),
+        "default": (with_default, lambda v: setattr(with_default, "__defaults__", (v,))),
+        "attribute": (with_attribute, lambda v: setattr(with_attribute, "shift", v)),
+        "partial": (partial(lambda table, p: p + table[0], array), array.fill),
+        "vmap": (lambda p: mapped(p[None])[0], array.fill),
+        "globals()": (lambda p: p + globals()["SHIFT"], lambda v: globals().update(SHIFT=v)),
+    }
+
+
+@pytest.mark.parametrize("place", hiding_places())
+def test_a_change_is_seen_wherever_it_hides(place):
+    function, change = hiding_places()[place]
+    for shift in (1.0, 2.5, 1.0):
+        change(shift)
+        assert_allclose(location(function).params, Y.mean() - shift)

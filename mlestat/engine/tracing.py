@@ -1,6 +1,5 @@
 """Traces a user's function of one row."""
 
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -21,7 +20,7 @@ from mlestat.engine.mistakes import (
     refuse_misused_columns,
 )
 from mlestat.engine.program import MOST_PROGRAMS, Program, find_program
-from mlestat.errors import InputError
+from mlestat.errors import InputError, warn
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout, Leaf
 from mlestat.inputs.trees import flatten
@@ -56,10 +55,9 @@ def trace(function: RowFunction, layout: Layout, data: Data, role: str) -> Trace
     if not slot:
         slot.append(_trace_widest(function, layout, data, role))
     if slot[0].has_float32:
-        warnings.warn(
+        warn(
             f"{role} closes over a float32 array, which has only 7 digits. If it was made with jax.numpy before "
-            "mlestat was imported, make it afterwards.",
-            stacklevel=4,
+            "mlestat was imported, make it afterwards."
         )
     return slot[0]
 

@@ -11,8 +11,9 @@ from mlestat.covariance.kinds import Covariance
 from mlestat.errors import InputError
 from mlestat.fitting.batch import Members, Slab
 from mlestat.fitting.problem import Problem
+from mlestat.inputs.columns import take_rows
 from mlestat.inputs.labels import encode, read_labels
-from mlestat.numerics.arrays import Array, gather
+from mlestat.numerics.arrays import Array
 
 
 class Groups(Members):
@@ -66,9 +67,10 @@ class Groups(Members):
 
 
 def _take(rows: np.ndarray, is_stretch: bool, values: Array) -> Array:
+    shape = (*rows.shape, *values.shape[1:])
     if is_stretch:
-        return values[rows[0, 0] : rows[-1, -1] + 1].reshape(*rows.shape, *values.shape[1:])
-    return gather(values, rows) if isinstance(values, np.ndarray) else values[rows]
+        return values[rows[0, 0] : rows[-1, -1] + 1].reshape(shape)
+    return take_rows(values, rows.ravel()).reshape(shape) if isinstance(values, np.ndarray) else values[rows]
 
 
 def _padded_sizes(counts: np.ndarray) -> np.ndarray:

@@ -65,10 +65,3 @@ def without_derivatives(compute: Callable[[], T]) -> T:
     closed, result = jax.make_jaxpr(compute, return_shape=True)()
     constants, run = closed.consts, partial(jax.core.eval_jaxpr, closed.jaxpr)
     return jax.tree.unflatten(jax.tree.structure(result), run(jax.lax.stop_gradient(constants)))
-
-
-def gather(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`values[rows]`. `take` is several times quicker, but would first copy an array that is not contiguous."""
-    if values.flags.c_contiguous:
-        return values.take(rows, axis=0)
-    return values.T.take(rows.T, axis=-1).T if values.flags.f_contiguous else values[rows]

@@ -1,6 +1,5 @@
 """Estimates with their covariance, and what follows from those two alone."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -11,8 +10,9 @@ import numpy as np
 
 from mlestat.covariance.kinds import Meat, Variance
 from mlestat.engine.binding import bind
+from mlestat.engine.devices import current_device
 from mlestat.engine.sums import VectorSum
-from mlestat.errors import InputError
+from mlestat.errors import InputError, warn
 from mlestat.fitting.problem import Solution
 from mlestat.inference import profile, tests, wald
 from mlestat.inference.delta import Transformed, per_row, transform
@@ -120,7 +120,8 @@ class Estimate:
     def predict(self, function: Callable[[Any, Any], Any], data: Any) -> "Estimate":
         """The estimate of `function(params, row)` for each row of the data, along a first axis."""
         self._require_single("predict")
-        bound = bind(function, "The function", self._description.layout, data)
+        with jax.default_device(current_device()):  # each process predicts for its own rows, and waits for no other
+            bound = bind(function, "The function", self._description.layout, data)
         with np.errstate(all="ignore"):
             return self._derive(*per_row(bound, self._vector, self._basis), "Predictions")
 
@@ -193,7 +194,7 @@ class Estimate:
         if self._source is None:
             raise InputError(
                 f"{request} needs the function and the data, which a result does not carry through pickling, out "
-                "of jit or vmap, or through a second delta. Ask for it on the original fit."
+                "of jit or vmap, into predictions or through a second delta. Ask the original fit, or its delta."
             )
         return self._source.solution
 
@@ -240,7 +241,7 @@ class Estimate:
                 f"The gradient of {listing(layout.named(found.stationary))} is zero at the estimate, so the delta "
                 "method gives no standard error. Use a profile interval."
             )
-            warnings.warn(notes[0], stacklevel=4)
+            warn(notes[0])
         endless = np.full(found.constant.size, np.inf)
         changes = {"layout": layout, "lower": -endless, "upper": endless, "held": found.constant}
         description = replace(self._description, **changes, title=title, notes=tuple(notes))  # type: ignore[arg-type]
@@ -259,7 +260,7 @@ class Estimate:
         )
         if (negative | self._description.held).all():
             raise InputError(text)
-        warnings.warn(text, stacklevel=4)
+        warn(text)
         return replace(self, _description=replace(self._description, notes=(*self._description.notes, text)))
 
     def _tidy(self, level: float) -> dict[str, Any]:
