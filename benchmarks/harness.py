@@ -61,17 +61,25 @@ def _time(find_case: Callable[[str], Case], name: str, tool: str, path: Path) ->
     size, fit = sum(values.nbytes for values in data.values()), case.tools[tool]()
     if case.upload is not None:
         data = case.upload(tool, data)
+    timing = time_calls(fit, data, _REPEAT_SECONDS)
+    return timing._replace(extra_bytes=timing.extra_bytes - size)
+
+
+def time_calls(fit: Callable[[Columns], tuple[Any, Any]], data: Columns, duration: float) -> Timing:
     seconds: list[float] = []
-    while len(seconds) < 2 or (sum(seconds[1:]) < _REPEAT_SECONDS and len(seconds) < 200):
+    while len(seconds) < 2 or (sum(seconds[1:]) < duration and len(seconds) < 200):
         start = time.perf_counter()
         estimates, errors = map(np.asarray, fit(data))
         seconds.append(time.perf_counter() - start)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Timing(seconds[0], float(np.median(seconds[1:])), peak - size, estimates, errors)
+    return Timing(seconds[0], float(np.median(seconds[1:])), peak, estimates, errors)
 
 
 def disagreement(ours: Timing, theirs: Timing) -> float:
-    gaps = [(theirs.estimates - ours.estimates) / ours.errors, theirs.errors / ours.errors - 1]
+    """A peer that gives no errors gives a single NaN for them."""
+    gaps = [(theirs.estimates - ours.estimates) / ours.errors]
+    if theirs.errors.ndim or not np.isnan(theirs.errors):
+        gaps.append(theirs.errors / ours.errors - 1)
     return float(max(np.max(np.abs(gap)) for gap in gaps))
 
 

@@ -33,7 +33,7 @@ def describe(function: Callable[..., Any]) -> Hashable | None:
         return None
 
 
-def _describe(value: Any, depth: int) -> Hashable:
+def _describe(value: Any, depth: int) -> Any:
     kind = type(value)
     if kind in _SCALARS:
         return kind, repr(value)

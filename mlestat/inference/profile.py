@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.linalg import norm
 
 from mlestat.engine.sums import VectorSum
 from mlestat.errors import EstimationError, InputError
@@ -75,7 +76,7 @@ class Profile:
             if not step @ step < before:
                 return None
             # The model errs by the cube of the step, times the change of curvature over the last one.
-            if step @ step < 4e-3 * critical**2 and drift * (step @ step) ** 1.5 < 3e-5 * critical**2:
+            if step @ step < 4e-3 * critical**2 and drift * (step @ step) ** 1.5 < 4e-6 * critical**2:
                 return float(value[0] + pull @ step)
             point, before = point + root @ step, step @ step
             natural, found = parameters.natural(point), objective.evaluate(point)
@@ -86,7 +87,7 @@ class Profile:
             direction, bending = parameters.pull_back(point, row, self.quantity.second(natural, np.ones(1)))
             excess, gradient = critical**2 + 2 * (found.value - outcome.value), found.gradient
             change = inverse_root(-root.T @ (found.hessian + force * bending) @ root)
-            root, drift = root @ change, np.linalg.norm(change - np.eye(len(change)))
+            root, drift = root @ change, norm(change - np.eye(len(change)))
         return None
 
     def _walk(self, side: float, critical: float) -> float:
@@ -110,7 +111,8 @@ class Profile:
             else:
                 slight = abs(far.slope) * step < 1e-3 * (critical**2 - far.depth**2)
                 fading = abs(far.slope) <= abs(near.slope) * 0.7 or abs(far.depth - near.depth) < 1e-6
-                level = (level + 1) * (slight and fading and (far.depth > 0.01 or not self.open_side))
+                has_left = far.depth > 0.01 or not (self.open_side or self.solution.outcome.cause is Cause.REGULAR)
+                level = (level + 1) * (slight and fading and has_left)
                 if level == 2:
                     return side * np.inf
                 near, step = far, min(2 * step, most)
@@ -171,10 +173,9 @@ class Profile:
     def _width(self) -> float:
         """About a standard error, where there is one."""
         value, (row,) = self.quantity.first(self.solution.natural)
-        error = float(np.linalg.norm(row @ self.solution.basis))
+        error = float(norm(row @ self.solution.basis))
         if self.solution.outcome.cause is Cause.REGULAR:  # where the gradient is zero, the quantity still moves
-            point, root = self.solution.outcome.point, self.solution.outcome.root
-            moved = self.quantity.first(self.solution.problem.parameters.natural(point + root.mean(axis=1)))[0]
+            moved = self.quantity.first(_beside(self.solution, 1.0))[0]
             error = float(np.fmax(error, abs(moved - value)[0]))
         if 0 < error < np.inf and not self.open_side:
             return min(error, 3.0) if self.scale.logarithmic[0] else error
@@ -186,6 +187,13 @@ class Profile:
             f"The profile of {self.name} could not be followed beyond {reached:.6g}, where the other parameters "
             "cannot be refitted. Constrain them to where the model is valid, or use a bootstrap."
         )
+
+
+def _beside(solution: Solution, distance: float) -> np.ndarray:
+    """The natural values so many standard errors away, in a direction that no symmetry singles out."""
+    outcome = solution.outcome
+    direction = np.random.default_rng(0).normal(size=outcome.root.shape[1])
+    return solution.problem.parameters.natural(outcome.point + distance * outcome.root @ direction / norm(direction))
 
 
 def require_ratio(solution: Solution, request: str) -> None:
@@ -213,8 +221,7 @@ def profiles(solution: Solution, quantity: VectorSum | None) -> Iterator[Profile
             scale = Interval(parameters.lower[[j]], parameters.upper[[j]])
             yield None if parameters.held[j] else Profile(solution, Element(j, scale), scale, name, sides[j])
         return
-    beside = parameters.natural(outcome.point + 0.01 * outcome.root.sum(axis=1))
-    varies = (quantity.first(beside)[1] @ parameters.free_directions()).any(axis=1)
+    varies = (quantity.first(_beside(solution, 0.01))[1] @ parameters.free_directions()).any(axis=1)
     line = Interval(np.array([-np.inf]), np.array([np.inf]))
     for j, name in enumerate(quantity.layout.names):
         mean = Combinations(quantity, np.eye(1, quantity.size, j) / quantity.function.data.nobs)
