@@ -112,7 +112,7 @@ def peer_by_name(data):
 
 
 def with_formula(data):
-    rows = ml.design(pandas_frame(data), scalars=["count"], count="count", x=FORMULA)
+    rows = ml.design(pandas_frame(data), scalars=["count"], x=FORMULA)
     return map(np.sort, ours(ml.mle(poisson, rows, rows.zeros("x"))))
 
 
