@@ -6,8 +6,9 @@ from typing import Any
 from mlestat.engine.mistakes import ONE_ROW
 from mlestat.engine.parted import PartedFunction
 from mlestat.engine.rows import RowFunction
-from mlestat.engine.tracing import trace
+from mlestat.engine.tracing import Trace, trace
 from mlestat.errors import InputError
+from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout
 from mlestat.inputs.parts import PartedData, read_data
 from mlestat.inputs.processes import jointly
@@ -27,7 +28,10 @@ def bind(
     """Trace a function of one row, and check the columns that it reads."""
     require_float64()
     rows = read_data(data)
-    traced = trace(function, layout, rows, role)
+    return attach(trace(function, layout, rows, role), role, rows, frequencies, weights, missing)
+
+
+def attach(traced: Trace, role: str, rows: Data, frequencies: Any, weights: Any, missing: str) -> RowFunction:
     read = list(traced.program.graph.columns)
     if not read and rows.length > 1:
         raise InputError(f"{role} does not use its row. Does it read the data from a closure? {ONE_ROW}")

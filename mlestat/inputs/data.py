@@ -53,6 +53,7 @@ class Data:
     dropped: np.ndarray | None = None  # which rows miss a value
     is_part: bool = False  # whether the rows that are not kept belong to other groups
     is_traced: bool = False  # whether the fit runs under jit, vmap or grad
+    is_shared: bool = False  # whether a batch of fits has these same rows, with other frequencies
     design: Design | None = None  # knows the frame from which the columns were made
     is_streamed: bool = False  # whether each pass reads the rows anew, which costs more than any derivative
     start: int | None = None  # for a stretch of a stream, the number of its first row
