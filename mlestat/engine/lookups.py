@@ -1,0 +1,219 @@
+"""Functions that read single elements of large tables of parameters, as in `alpha[row["group"]]`.
+
+Each table becomes a constant, and each lookup gains a shift of zero. A row's derivative in the shift is its
+derivative in the element that it reads, so sums over each level's rows give all that the tables need.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mlestat.engine import kernels
+from mlestat.engine.blocks import Blocks, Cost
+from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node, ancestry, evaluate
+from mlestat.engine.rows import RowFunction
+from mlestat.engine.structure import is_lookup
+from mlestat.engine.vectors import RowVectors
+from mlestat.numerics.arrays import Array
+
+_SMALL_TABLE = 32  # up to this, a one-hot design is quicker than sums by level
+
+
+def find_tables(graph: Graph) -> dict[int, list[Node]]:
+    """By position, the large leaves that are used through lookups of one element alone, with those lookups."""
+    nodes = ancestry([graph.output])
+    users = {
+        position: [node for node in nodes if leaf in node.inputs]
+        for position, leaf in enumerate(graph.leaves)
+        if leaf.size > _SMALL_TABLE
+    }
+    return {i: own for i, own in users.items() if own and all(is_lookup(node) and node.size == 1 for node in own)}
+
+
+def in_long_tiles(function: RowFunction) -> RowFunction:
+    """The function on tiles sized for one derivative, where a Hessian in all parameters would leave a few rows."""
+    graph, own = function.program.graph, function.on(function.data)
+    width = max(sum(node.size for node in graph.columns.values()), 1)
+    widest = max((node.size for node in ancestry([graph.output]) if node.depends & DATA), default=1)
+    own.blocks = Blocks(own.data, list(graph.columns), Cost(width, width + widest, 16 + (width + widest) // 16))
+    return own
+
+
+class Lookups:
+    """Rows are differentiated in the elements outside the tables, and then in one shift for each lookup."""
+
+    def __init__(self, function: RowFunction) -> None:
+        graph = function.program.graph
+        tables = find_tables(graph)
+        self.size = sum(leaf.size for leaf in graph.leaves)
+        numbers = np.split(np.arange(self.size), np.cumsum([leaf.size for leaf in graph.leaves])[:-1])
+        self._numbers = [numbers[i].reshape(graph.leaves[i].shape) for i in tables]
+        self.others = np.concatenate([np.zeros(0, int), *(own for i, own in enumerate(numbers) if i not in tables)])
+        self.leaves = [i for i, lookups in tables.items() for _ in lookups]  # the one that each lookup reads
+        self._firsts = [numbers[i][0] for i in self.leaves]
+        self.function = function.using(function.program.variant(_with_shifts))
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """For each lookup and each kept row, the element that is read. Out of range, the value is NaN anyway."""
+        function, point = self.at(np.zeros(self.size))
+        found = function.collect(_all_positions, point).T
+        return np.ascontiguousarray(np.fmax(found, np.array(self._firsts)[:, None]), np.intp)
+
+    @cached_property
+    def factors(self) -> np.ndarray:
+        data = self.function.data
+        return np.ones(data.rows) * data.factors
+
+    def at(self, natural: np.ndarray, rows: np.ndarray | None = None) -> tuple[RowFunction, np.ndarray]:
+        """The function with these tables, on all kept rows or some of them, and the point at which to take it."""
+        function, data = self.function, self.function.data
+        if rows is not None:
+            function = function.on(replace(data, kept=rows if data.kept is None else data.kept[rows]))
+        tables = [part for numbers in self._numbers for part in (natural[numbers], numbers.astype(float))]
+        return function.variant(_unchanged, *tables), np.append(natural[self.others], np.zeros(len(self.leaves)))
+
+    def hessian(self, natural: np.ndarray) -> tuple[Array, Array, Array]:
+        """The totals, the gradient and the Hessian. Any guard that these need is kept for the other kernels."""
+        function, point = self.at(natural)
+        found = function.derivatives(kernels.hessian, point)
+        if function.program.caution > self.function.program.caution:
+            self.function.program = function.program
+        return found
+
+    def hessian_along(self, natural: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """As `kernels.hessian_along`, for directions with a row for every element."""
+        function, point = self.at(natural)
+        return function.sum(_hessian_along, point, self.others, jnp.asarray(directions))
+
+    def scores(self, natural: np.ndarray, directions: np.ndarray) -> RowVectors:
+        function, point = self.at(natural)
+        return RowVectors(function, _scores, (point, self.others, jnp.asarray(directions)))
+
+    def in_shift(self, natural: np.ndarray, lookup: int, rows: np.ndarray | None = None) -> Iterator[tuple[slice, Array]]:
+        """Each row's value, its first two derivatives in one lookup, and its absolute value."""
+        function, point = self.at(natural, rows)
+        return _numbered(function.each(_in_shift(lookup), point))
+
+    def across_shifts(self, natural: np.ndarray) -> Iterator[tuple[slice, Array]]:
+        """For each row and lookup, the second derivatives with all elements and shifts, and then the first one."""
+        function, point = self.at(natural)
+        return _numbered(function.each(_across_shifts, point))
+
+    def jacobians(self, natural: np.ndarray) -> Iterator[tuple[slice, Any]]:
+        """Sparse matrices with a column for each element, and a row for each value of each row."""
+        from scipy.sparse import csr_array
+
+        function, point = self.at(natural)
+        for rows, block in _numbered(function.each(_jacobians, point)):
+            others = np.broadcast_to(self.others, (len(block), self.others.size))
+            columns = np.hstack([others, self.positions[:, rows].T]) if self.leaves else others
+            columns = np.broadcast_to(columns[:, None], block.shape).flatten()
+            starts = np.arange(0, block.size + 1, point.size)
+            yield rows, csr_array((block.flatten(), columns, starts), shape=(starts.size - 1, self.size))
+
+
+def level_sums(levels: np.ndarray, count: int, factors: np.ndarray, block: np.ndarray) -> np.ndarray:
+    """The weighted sum of each level's rows. A sparse product is several times quicker than a scatter."""
+    from scipy.sparse import csc_array
+
+    return csc_array((factors, levels, np.arange(levels.size + 1)), shape=(count, levels.size)) @ block
+
+
+def _numbered(blocks: Iterator[Array]) -> Iterator[tuple[slice, Array]]:
+    start = 0
+    for block in blocks:
+        yield slice(start, start := start + len(block)), block
+
+
+def _unchanged(graph: Graph) -> Graph:
+    return graph
+
+
+def _with_shifts(graph: Graph) -> Graph:
+    """Each table gives way to two constants: its values, and its elements' positions among the parameters."""
+    tables, constants, shifts, shifted = find_tables(graph), list(graph.constants), [], {}
+    rebuild = lambda node, inputs: Node(node.name, node.function, inputs, node.shape, node.dtype, 0, node.params, node.work)
+    for position, lookups in tables.items():
+        sources = [Node("input", None, (), graph.leaves[position].shape, float) for _ in range(2)]
+        constants += sources
+        for lookup in lookups:
+            value, place = (rebuild(lookup, (source, *lookup.inputs[1:])) for source in sources)
+            shifts.append(Node("shift", None, (), lookup.shape, float, PARAMETERS, {"position": place}))
+            shifted[lookup] = Node("add", jnp.add, (value, shifts[-1]), lookup.shape, float)
+    for node in ancestry([graph.output]):
+        if node not in shifted and any(source in shifted for source in node.inputs):
+            shifted[node] = rebuild(node, tuple(shifted.get(source, source) for source in node.inputs))
+    leaves = [leaf for position, leaf in enumerate(graph.leaves) if position not in tables]
+    return Graph(constants, [*leaves, *shifts], graph.columns, shifted.get(graph.output, graph.output))
+
+
+def _shifts(graph: Graph) -> list[Node]:
+    return [leaf for leaf in graph.leaves if leaf.name == "shift"]
+
+
+def _positions(rows: kernels.Rows, point: Array, row: list[Array]) -> Array:
+    places = [shift.params["position"] for shift in _shifts(rows.graph)]
+    return jnp.concatenate([place.ravel() for place in evaluate(places, rows.graph.given(rows.constants, point, row))])
+
+
+def _all_positions(rows: kernels.Rows, point: Array) -> Array:
+    return rows.each(partial(_positions, rows, point))
+
+
+def _own_directions(rows: kernels.Rows, point: Array, row: list[Array], others: Array, directions: Array) -> Array:
+    return jnp.vstack([directions[others], directions[jnp.nan_to_num(_positions(rows, point, row)).astype(int)]])
+
+
+def _second(rows: kernels.Rows, row: list[Array], point: Array, directions: Array) -> tuple[Array, Array, Array]:
+    """One row's gradient, its Hessian times each row of `directions`, and its value."""
+    gradient = rows.mode.jacobian(lambda at: (rows.at(at, row),) * 2, has_aux=True)
+    return rows.mode.along(gradient, point, directions)
+
+
+def _across_shifts(rows: kernels.Rows, point: Array) -> Array:
+    count = len(_shifts(rows.graph))
+
+    def of_row(row: list[Array]) -> Array:
+        gradient, products, _ = _second(rows, row, point, np.eye(count, point.size, point.size - count))
+        return jnp.hstack([products, gradient[-count:, None]])
+
+    return rows.each(of_row)
+
+
+@cache
+def _in_shift(lookup: int) -> Callable[..., Array]:
+    def kernel(rows: kernels.Rows, point: Array) -> Array:
+        node = _shifts(rows.graph)[lookup]
+
+        def of_row(row: list[Array]) -> Array:
+            both = lambda shift: (rows.at(point, row, {node: shift.reshape(node.shape)}),) * 2
+            slope, bend, value = rows.mode.along(rows.mode.jacobian(both, has_aux=True), jnp.zeros(()), jnp.ones(1))
+            return jnp.stack([value, slope, bend[0], jnp.abs(value)])
+
+        return rows.each(of_row)
+
+    return kernel
+
+
+def _scores(rows: kernels.Rows, point: Array, others: Array, directions: Array) -> Array:
+    def of_row(row: list[Array]) -> Array:
+        gradient = rows.mode.jacobian(partial(rows.at, row=row))(point)
+        own = _own_directions(rows, point, row, others[:0], directions)
+        return gradient[: others.size] @ directions[others] + gradient[others.size :] @ own
+
+    return rows.each(of_row)
+
+
+def _hessian_along(rows: kernels.Rows, point: Array, others: Array, directions: Array) -> Array:
+    own = rows.each(lambda row: _own_directions(rows, point, row, others, directions))
+    products = rows.each(lambda row, own: _second(rows, row, point, own.T)[1], own)
+    return jnp.einsum("n,nak,nkb->ab", rows.weights, products, own)
+
+
+def _jacobians(rows: kernels.Rows, point: Array) -> Array:
+    return rows.each(lambda row: rows.mode.jacobian(lambda at: jnp.ravel(rows.at(at, row)))(point))

@@ -1,0 +1,209 @@
+"""A likelihood with one large table of effects concentrated out, as a criterion of the other parameters.
+
+The table's block of the Hessian is diagonal, so each effect is maximised by itself, and the Hessian of the
+profile is a Schur complement. In the vector of the other parameters, one held element stands for the table.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from mlestat.covariance.kinds import Covariance, Observed, Robust
+from mlestat.engine.lookups import Lookups, level_sums
+from mlestat.engine.rows import RowFunction
+from mlestat.engine.vectors import RowVectors
+from mlestat.errors import InputError
+from mlestat.estimators.criteria import Total
+from mlestat.estimators.likelihood import Likelihood
+from mlestat.inputs.parameters import Parameters
+from mlestat.inputs.transforms import Interval
+from mlestat.numerics.arrays import Array
+from mlestat.solver.levels import Levels, maximise_each
+from mlestat.solver.newton import Evaluation
+from mlestat.solver.objective import Criterion, unit_of
+
+_FEW = 0.15  # the share of the levels below which it pays to pick out their rows
+_CANCELLED = 1e-6  # the share of a curvature that the effects may leave before it is computed with more care
+
+
+class Best(NamedTuple):
+    """The effects that are best for some values of the other parameters. They are in free coordinates."""
+
+    natural: np.ndarray
+    effects: np.ndarray
+    variances: np.ndarray  # were the others known; zero where an effect is held or has no curvature
+    slopes: np.ndarray  # of each effect, by the others
+    bending: np.ndarray  # what its coordinate adds to the second derivative in each effect
+    evaluation: Evaluation
+    gross: np.ndarray  # the diagonal of the curvature, before the effects absorb their part
+
+
+class Concentrated(Criterion):
+    name = "concentrated log-likelihood"
+
+    def __init__(self, function: RowFunction, parameters: Parameters, leaf: int) -> None:
+        self.lookups, self.rows = Lookups(function), function.data.nobs
+        self.lookup, self.span = self.lookups.leaves.index(leaf), parameters.layout.spans[leaf]
+        self.free = ~parameters.held[self.span]
+        lower, upper = parameters.lower[self.span], parameters.upper[self.span]
+        self.scale = Interval(np.where(self.free, lower, -np.inf), np.where(self.free, upper, np.inf))
+        self.origin = self.scale.unconstrain(parameters.values[self.span])
+        # Where each of the other parameters lies among all elements, and the reverse.
+        self.kept = np.delete(np.arange(self.lookups.size), np.s_[self.span.start + 1 : self.span.stop])
+        self._slots = np.searchsorted(self.kept, np.arange(self.lookups.size), "right") - 1
+        self._moving = ~parameters.held[self.kept] & (self.kept != self.span.start)
+        self._known: list[Best] = []  # the highest so far, and the latest
+        self.effect_unit = 1.0
+
+    @cached_property
+    def levels(self) -> np.ndarray:
+        """Of each kept row."""
+        return self.lookups.positions[self.lookup] - self.span.start
+
+    def whole(self, natural: np.ndarray, effects: np.ndarray) -> np.ndarray:
+        """All elements, on the natural scale."""
+        vector = natural[self._slots]
+        vector[self.span] = self.scale.expand(effects)[0] if self.scale.logarithmic.any() else effects
+        return vector
+
+    def directions(self, best: Best, basis: np.ndarray) -> np.ndarray:
+        """Moves of the other parameters, as moves of all elements in which the effects stay at their best."""
+        moves = basis[self._slots]
+        moves[self.span] = self.scale.expand(best.effects)[1][:, None] * (best.slopes @ basis)
+        return moves
+
+    def evaluate(self, natural: Array) -> Evaluation:
+        if (best := self.best(natural)) is not None:
+            return best.evaluation
+        return Evaluation(np.float64(np.nan), natural * np.nan, np.outer(natural, natural) * np.nan, np.float64(np.nan))
+
+    def along(self, natural: Array, directions: Array) -> Evaluation:
+        if (best := self.best(natural)) is None:
+            return self.evaluate(natural)
+        return best.evaluation._replace(hessian=self.hessian_along(best, directions))
+
+    def hessian_along(self, best: Best, basis: np.ndarray) -> np.ndarray:
+        hessian = self.lookups.hessian_along(self.whole(best.natural, best.effects), self.directions(best, basis))
+        moves = best.slopes @ basis
+        return hessian + (moves.T * best.bending) @ moves
+
+    def best(self, natural: np.ndarray) -> Best | None:
+        """None where the criterion is not finite, or some effect has no smooth maximum."""
+        for known in self._known:
+            if np.array_equal(known.natural, natural):
+                return known
+        effects, failed = self.maximise_effects(natural)
+        if failed.any() or not (best := self._complete(np.array(natural), effects)).evaluation.is_finite:
+            return None
+        self._known = [max([best, *self._known], key=lambda own: own.evaluation.value), best]
+        return best
+
+    def maximise_effects(self, natural: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The effects, and those that failed. They start from their linear prediction, wherever that is possible."""
+        evaluate, guesses = partial(self.by_level, natural), [self.origin]
+        if self._known:
+            near = min(self._known, key=lambda known: known.gross @ (natural - known.natural) ** 2)
+            guesses = [near.effects + near.slopes @ (natural - near.natural), near.effects, self.origin]
+        start, at = guesses[0], evaluate(guesses[0], self.free)
+        for guess in guesses[1:]:
+            if (self.free & ~at.is_finite).any():
+                start = np.where(at.is_finite, start, guess)
+                at = evaluate(start, self.free)
+        if not self._known:
+            self.effect_unit = unit_of(Evaluation(0, 0, 0, at.magnitude.sum()), self.rows)
+        return maximise_each(evaluate, start, at, self.free, self.effect_unit)
+
+    def by_level(self, natural: np.ndarray, effects: np.ndarray, wanted: np.ndarray) -> Levels:
+        whole, levels, factors = self.whole(natural, effects), self.levels, self.lookups.factors
+        rows = np.flatnonzero(wanted[levels]) if wanted.mean() < _FEW else None
+        if rows is not None:
+            levels, factors = levels[rows], factors[rows]
+        sums = np.zeros((effects.size, 4))
+        for own, block in self.lookups.in_shift(whole, self.lookup, rows) if levels.size else ():
+            sums += level_sums(levels[own], effects.size, factors[own], block)
+        value, first, second, magnitude = sums.T.copy()
+        if np.isfinite(value).all() and not np.isfinite(first + second).all():
+            program = self.lookups.function.program
+            self.lookups.hessian(whole)
+            if self.lookups.function.program is not program:  # it has found that the derivatives need a guard
+                return self.by_level(natural, effects, wanted)
+        if not self.scale.logarithmic.any():
+            return Levels(value, first, -second, magnitude)
+        _, slope, bend = self.scale.expand(effects)
+        return Levels(value, first * slope, -second * slope * slope - first * bend, magnitude)
+
+    def _complete(self, natural: np.ndarray, effects: np.ndarray) -> Best:
+        (value, magnitude), gradient, hessian, first, second, cross = self._derivatives(self.whole(natural, effects))
+        _, slope, bend = self.scale.expand(effects)
+        bending = np.where(self.free, first * bend, 0.0)
+        curvature = -second * slope * slope - bending
+        curved = self.free & (curvature > 1e-200)
+        variances, first = np.where(curved, 1 / curvature, 0.0), np.where(curved, first * slope, 0.0)
+        cross = np.where(curved[:, None] & self._moving, cross * slope[:, None], 0.0)
+        slopes = cross * variances[:, None]
+        # What is left of the effects' own gradient enters through one more Newton step.
+        value, gradient = value + first**2 @ variances / 2, gradient + first @ slopes
+        evaluation = Evaluation(value, gradient, hessian + cross.T @ slopes, magnitude)
+        gross = np.where(self._moving, np.abs(hessian.diagonal()), 0.0)
+        best = Best(natural, effects, variances, slopes, bending, evaluation, gross)
+        if (np.abs(evaluation.hessian.diagonal()) < _CANCELLED * gross).any() and natural.size <= 100:
+            evaluation = evaluation._replace(hessian=self.hessian_along(best, np.eye(natural.size)))
+        return best._replace(evaluation=evaluation)
+
+    def _derivatives(self, whole: np.ndarray) -> tuple[Array, ...]:
+        """The totals, gradient and Hessian in the others; then the effects' first, second and cross derivatives."""
+        lookups, size, count = self.lookups, self.kept.size, self.free.size
+        plain, slots = lookups.others.size, self._slots[lookups.others]
+        totals, slope, curvature = lookups.hessian(whole)
+        gradient, hessian, cross = np.zeros(size), np.zeros((size, size)), np.zeros((count, size))
+        gradient[slots], hessian[np.ix_(slots, slots)] = slope[:plain], curvature[:plain, :plain]
+        sums = np.zeros((count, slope.size + 1))
+        further = [i for i in range(len(lookups.leaves)) if i != self.lookup]
+        for rows, block in lookups.across_shifts(whole):
+            levels, factors = self.levels[rows], lookups.factors[rows]
+            sums += level_sums(levels, count, factors, block[:, self.lookup])
+            places = {i: self._slots[lookups.positions[i, rows]] for i in further}
+            for i, own in places.items():
+                summed = level_sums(own, size, factors, block[:, i])
+                gradient += summed[:, -1]
+                hessian[:, slots] += summed[:, :plain]
+                hessian[slots] += summed[:, :plain].T
+                np.add.at(cross.ravel(), levels * size + own, factors * block[:, i, plain + self.lookup])
+                for j, other in places.items():
+                    np.add.at(hessian.ravel(), own * size + other, factors * block[:, i, plain + j])
+        cross[:, slots] = sums[:, :plain]
+        return totals, gradient, hessian, sums[:, -1], sums[:, plain + self.lookup], cross
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ConcentratedLikelihood(Likelihood):
+    """Its parameters are those beside the table, and its scores are those that are left once the effects follow."""
+
+    profile: Concentrated
+
+    @cached_property
+    def criterion(self) -> Criterion:
+        return self.profile if self.penalty is None else Total(self.profile, self.penalty.criterion(self.function))
+
+    def loglik(self, natural: Array, value: Array) -> Array:
+        return (value if self.penalty is None else self.profile.value(natural)) * self.data.weight_scale
+
+    def check(self, covariance: Covariance) -> None:
+        if not isinstance(covariance, Observed | Robust):
+            raise InputError('With a large table of effects, cov must be "observed", "sandwich", ml.cluster or ml.hac.')
+
+    def linearise(self, natural: Array, basis: Array) -> tuple[Array, RowVectors]:
+        best = self.profile.best(natural)
+        assert best is not None
+        vectors = self.profile.lookups.scores(
+            self.profile.whole(natural, best.effects), self.profile.directions(best, basis)
+        )
+        return basis, vectors if self.penalty is None else vectors.centred()
+
+    def explain_invalid_start(self, natural: np.ndarray) -> str:
+        return "The log-likelihood, the penalty or a derivative is not finite at the start or near it."
+
+    def release(self) -> None:
+        self.profile.lookups.function.release()
