@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mlestat.covariance.effects import Effects
 from mlestat.errors import InputError
 from mlestat.inputs.layout import Layout, Leaf
 from mlestat.inputs.trees import flatten
@@ -16,6 +17,7 @@ from mlestat.results.bootstrap import Bootstrap
 from mlestat.results.estimate import Description, Estimate
 from mlestat.results.fit import STATUSES, Fit, Numbers, Report
 from mlestat.results.grouped import Details, GroupedFit
+from mlestat.results.large import LargeFit
 
 FORMAT = 1
 
@@ -40,6 +42,8 @@ def restore(record: dict[str, Any]) -> Any:
     codes = np.vectorize(STATUSES.index)(record["status"])
     numbers = Numbers(codes if codes.ndim else int(codes), record["iterations"], record["nobs"], record["loglik"])
     report = Report(*(record[key] for key in ("free", "no_criteria", "message", "culprits", "facts")))
+    if "effects" in record:
+        return LargeFit(*common, numbers, report, _restore_effects(record["effects"]))
     if "verdicts" not in record:
         return Fit(*common, numbers, report)
     return GroupedFit(*common, numbers, report, Details(record["verdicts"]))
@@ -66,7 +70,24 @@ def _record(result: Estimate) -> dict[str, Any]:
         value = getattr(result._numbers, key)
         record[key] = None if value is None else np.asarray(value)[()]
     record["status"] = np.asarray(result.status, str)
+    if isinstance(result, LargeFit):
+        return record | {"effects": _effects_record(result._effects)}
     return record | ({"verdicts": dict(result._details.verdicts)} if isinstance(result, GroupedFit) else {})
+
+
+def _effects_record(effects: Effects | None) -> dict[str, Any] | None:
+    if effects is None:
+        return None
+    return effects._asdict() | {"totals": (effects.totals.data, effects.totals.indices, effects.totals.indptr)}
+
+
+def _restore_effects(record: dict[str, Any] | None) -> Effects | None:
+    if record is None:
+        return None
+    from scipy.sparse import csc_array
+
+    totals = csc_array(record["totals"], (record["factors"].size, record["spread"].size))
+    return Effects(**record | {"totals": totals})
 
 
 def _bootstrap_record(result: Bootstrap) -> dict[str, Any]:
@@ -75,6 +96,6 @@ def _bootstrap_record(result: Bootstrap) -> dict[str, Any]:
 
 
 def register() -> None:
-    for kind in (Estimate, Fit, GroupedFit):
+    for kind in (Estimate, Fit, GroupedFit, LargeFit):
         copyreg.pickle(kind, lambda result: (restore, ({"format": FORMAT} | _record(result),)))
     copyreg.pickle(Bootstrap, lambda result: (restore, ({"format": FORMAT} | _bootstrap_record(result),)))

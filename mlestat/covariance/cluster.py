@@ -56,7 +56,7 @@ class Cluster(Robust):
 
     def meat(self, vectors: RowVectors) -> Meat:
         matrix: Array = 0.0
-        for totals, factor in zip(vectors.totals(*self.groupings), self._factors()):
+        for totals, factor in zip(vectors.totals(*self.groupings), self.factors()):
             matrix += (totals.T * factor) @ totals if np.ndim(factor) else factor * (totals.T @ totals)
         counts = [count for _, count in self.groupings[: len(self.labels)]]
         sizes = listing([f"{count:,}" for count in counts])
@@ -66,10 +66,10 @@ class Cluster(Robust):
     def smooth(self, values: Array, data: Data) -> Array:
         shared = sum(
             (add_rows(np.zeros(count), codes, values * data.factors) * factor)[codes]
-            for (codes, count), factor in zip(self.groupings, self._factors())
+            for (codes, count), factor in zip(self.groupings, self.factors())
         )
         return shared * data.factors
 
-    def _factors(self) -> list[Array]:
+    def factors(self) -> list[Array]:
         copies = 1 if self.copies is None else namespace(self.copies).where(self.copies > 0, self.copies, 1)
         return [sign * count / (count - 1) / copies for sign, (_, count) in zip(self.signs, self.groupings)]

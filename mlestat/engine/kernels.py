@@ -69,9 +69,13 @@ def gradient(rows: Rows, parameters: Array) -> Array:
     return rows.mode.jacobian(partial(total, rows))(parameters)
 
 
+def gradients(rows: Rows, parameters: Array) -> Array:
+    return rows.each(lambda row: rows.mode.jacobian(partial(rows.at, row=row))(parameters))
+
+
 def scores(rows: Rows, parameters: Array, directions: Array) -> Array:
     """Each row's derivative along each column of `directions`."""
-    return rows.each(lambda row: rows.mode.jacobian(partial(rows.at, row=row))(parameters)) @ directions
+    return gradients(rows, parameters) @ directions
 
 
 def projected(rows: Rows, parameters: Array, directions: Array) -> Array:
@@ -91,14 +95,20 @@ def moments_of(kernel: Callable[..., Array]) -> Callable[..., tuple[Array, Array
     return moments
 
 
+def hessian_times(rows: Rows, parameters: Array, directions: Array) -> tuple[Array, Array, Array]:
+    """The totals, the gradient, and the Hessian times each row of `directions`."""
+    differentiate = rows.mode.jacobian(lambda at: rows.totals(values(rows, at)), has_aux=True)
+    slope, products, totals = rows.mode.along(differentiate, parameters, directions)
+    return totals, slope, products
+
+
 def hessian_along(rows: Rows, parameters: Array, directions: Array) -> tuple[Array, Array, Array]:
     """The totals, the gradient, and the Hessian in the basis of the columns of `directions`.
 
     Each row is differentiated along the directions themselves, so what nearly cancels does so before it is
     squared. That keeps twice the digits that transforming a finished Hessian would.
     """
-    differentiate = rows.mode.jacobian(lambda at: rows.totals(values(rows, at)), has_aux=True)
-    slope, products, totals = rows.mode.along(differentiate, parameters, directions.T)
+    totals, slope, products = hessian_times(rows, parameters, directions.T)
     return totals, slope, products @ directions
 
 

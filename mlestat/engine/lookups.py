@@ -7,20 +7,31 @@ derivative in the element that it reads, so sums over each level's rows give all
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mlestat.engine import kernels
-from mlestat.engine.blocks import Blocks, Cost
-from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node, ancestry, evaluate
+from mlestat.engine.graph import BOTH, PARAMETERS, Graph, Node, ancestry, evaluate
 from mlestat.engine.rows import RowFunction
-from mlestat.engine.structure import is_lookup
+from mlestat.engine.rules import LOOKUP
 from mlestat.engine.vectors import RowVectors
 from mlestat.numerics.arrays import Array
 
-_SMALL_TABLE = 32  # up to this, a one-hot design is quicker than sums by level
+SMALL_TABLE = 50  # up to this, a dense Hessian is as quick as sums by level
+
+
+def is_lookup(node: Node) -> bool:
+    """Whether the node takes elements from a table of the parameters, at places that the row alone decides."""
+    if node.name == "gather":  # as from jnp.take, which may also fill in a number that is not from the table
+        fill = node.params["fill_value"]
+        if node.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP and fill is not None and fill == fill:
+            return False
+    elif node.name != LOOKUP:
+        return False
+    table, *places = node.inputs
+    return node.depends == BOTH and table.depends == PARAMETERS and not any(i.depends & PARAMETERS for i in places)
 
 
 def find_tables(graph: Graph) -> dict[int, list[Node]]:
@@ -29,18 +40,9 @@ def find_tables(graph: Graph) -> dict[int, list[Node]]:
     users = {
         position: [node for node in nodes if leaf in node.inputs]
         for position, leaf in enumerate(graph.leaves)
-        if leaf.size > _SMALL_TABLE
+        if leaf.size > SMALL_TABLE
     }
     return {i: own for i, own in users.items() if own and all(is_lookup(node) and node.size == 1 for node in own)}
-
-
-def in_long_tiles(function: RowFunction) -> RowFunction:
-    """The function on tiles sized for one derivative, where a Hessian in all parameters would leave a few rows."""
-    graph, own = function.program.graph, function.on(function.data)
-    width = max(sum(node.size for node in graph.columns.values()), 1)
-    widest = max((node.size for node in ancestry([graph.output]) if node.depends & DATA), default=1)
-    own.blocks = Blocks(own.data, list(graph.columns), Cost(width, width + widest, 16 + (width + widest) // 16))
-    return own
 
 
 class Lookups:
@@ -94,7 +96,9 @@ class Lookups:
         function, point = self.at(natural)
         return RowVectors(function, _scores, (point, self.others, jnp.asarray(directions)))
 
-    def in_shift(self, natural: np.ndarray, lookup: int, rows: np.ndarray | None = None) -> Iterator[tuple[slice, Array]]:
+    def in_shift(
+        self, natural: np.ndarray, lookup: int, rows: np.ndarray | None = None
+    ) -> Iterator[tuple[slice, Array]]:
         """Each row's value, its first two derivatives in one lookup, and its absolute value."""
         function, point = self.at(natural, rows)
         return _numbered(function.each(_in_shift(lookup), point))
@@ -103,18 +107,6 @@ class Lookups:
         """For each row and lookup, the second derivatives with all elements and shifts, and then the first one."""
         function, point = self.at(natural)
         return _numbered(function.each(_across_shifts, point))
-
-    def jacobians(self, natural: np.ndarray) -> Iterator[tuple[slice, Any]]:
-        """Sparse matrices with a column for each element, and a row for each value of each row."""
-        from scipy.sparse import csr_array
-
-        function, point = self.at(natural)
-        for rows, block in _numbered(function.each(_jacobians, point)):
-            others = np.broadcast_to(self.others, (len(block), self.others.size))
-            columns = np.hstack([others, self.positions[:, rows].T]) if self.leaves else others
-            columns = np.broadcast_to(columns[:, None], block.shape).flatten()
-            starts = np.arange(0, block.size + 1, point.size)
-            yield rows, csr_array((block.flatten(), columns, starts), shape=(starts.size - 1, self.size))
 
 
 def level_sums(levels: np.ndarray, count: int, factors: np.ndarray, block: np.ndarray) -> np.ndarray:
@@ -137,7 +129,9 @@ def _unchanged(graph: Graph) -> Graph:
 def _with_shifts(graph: Graph) -> Graph:
     """Each table gives way to two constants: its values, and its elements' positions among the parameters."""
     tables, constants, shifts, shifted = find_tables(graph), list(graph.constants), [], {}
-    rebuild = lambda node, inputs: Node(node.name, node.function, inputs, node.shape, node.dtype, 0, node.params, node.work)
+    rebuild = lambda node, inputs: Node(
+        node.name, node.function, inputs, node.shape, node.dtype, 0, node.params, node.work
+    )
     for position, lookups in tables.items():
         sources = [Node("input", None, (), graph.leaves[position].shape, float) for _ in range(2)]
         constants += sources
@@ -213,7 +207,3 @@ def _hessian_along(rows: kernels.Rows, point: Array, others: Array, directions: 
     own = rows.each(lambda row: _own_directions(rows, point, row, others, directions))
     products = rows.each(lambda row, own: _second(rows, row, point, own.T)[1], own)
     return jnp.einsum("n,nak,nkb->ab", rows.weights, products, own)
-
-
-def _jacobians(rows: kernels.Rows, point: Array) -> Array:
-    return rows.each(lambda row: rows.mode.jacobian(lambda at: jnp.ravel(rows.at(at, row)))(point))

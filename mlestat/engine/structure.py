@@ -9,11 +9,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from mlestat.engine.graph import BOTH, PARAMETERS, Graph, Node, ancestry, derive
-from mlestat.engine.rules import LOOKUP
 from mlestat.numerics.arrays import Array
 
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "copy")
@@ -54,7 +52,7 @@ def find_structure(graph: Graph) -> Structure:
         if node.depends == BOTH and node.is_real and node.size:
             # A shared value is better as one index than as a part of several.
             operands = [sums.get(source) if uses[source] == 1 else None for source in node.inputs]
-            if terms := _contraction(node) or _selection(node) or _combination(node, operands):
+            if terms := _contraction(node) or _combination(node, operands):
                 sums[node] = terms
 
     indices, frontier, needed = [], set(), {graph.output}
@@ -120,36 +118,6 @@ def _contraction(node: Node) -> list[Term] | None:
     if not set(inner) <= left & right or batch + m + k != sorted(batch + m + k):
         return None
     return [Term(_arrange(row, labels[0], batch, m, inner), _arrange(parameter, labels[1], batch, inner, k))]
-
-
-def is_lookup(node: Node) -> bool:
-    """Whether the node takes elements from a table of the parameters, at places that the row alone decides."""
-    if node.name == "gather":  # as from jnp.take, which may also fill in a number that is not from the table
-        fill = node.params["fill_value"]
-        if node.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP and fill is not None and fill == fill:
-            return False
-    elif node.name != LOOKUP:
-        return False
-    table, *places = node.inputs
-    return node.depends == BOTH and table.depends == PARAMETERS and not any(i.depends & PARAMETERS for i in places)
-
-
-def _selection(node: Node) -> list[Term] | None:
-    """A lookup, as the product of a one-hot design and the table."""
-    if not is_lookup(node):
-        return None
-    table, *places = node.inputs
-    takes_row = len(places) > 1 and node.shape == (1, *table.shape[1:])
-    m, k = (1, node.size) if takes_row else (node.size, 1)
-    levels, look_up = table.size // k, node.function
-    assert look_up is not None
-
-    def one_hot(*places: Array) -> Array:
-        numbers = jnp.repeat(jnp.arange(levels, dtype=float), k).reshape(table.shape)
-        return 1.0 * (look_up(numbers, *places).reshape(1, m, k)[..., :1] == jnp.arange(levels))
-
-    coefficients = derive(lambda values: values.reshape(1, levels, k), table, shape=(1, levels, k))
-    return [Term(derive(one_hot, *places, shape=(1, m, levels)), coefficients)]
 
 
 def _product(node: Node) -> tuple[Node, Node] | None:

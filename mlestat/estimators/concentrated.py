@@ -4,19 +4,13 @@ The table's block of the Hessian is diagonal, so each effect is maximised by its
 profile is a Schur complement. In the vector of the other parameters, one held element stands for the table.
 """
 
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from mlestat.covariance.kinds import Covariance, Observed, Robust
 from mlestat.engine.lookups import Lookups, level_sums
 from mlestat.engine.rows import RowFunction
-from mlestat.engine.vectors import RowVectors
-from mlestat.errors import InputError
-from mlestat.estimators.criteria import Total
-from mlestat.estimators.likelihood import Likelihood
 from mlestat.inputs.parameters import Parameters
 from mlestat.inputs.transforms import Interval
 from mlestat.numerics.arrays import Array
@@ -44,7 +38,7 @@ class Concentrated(Criterion):
     name = "concentrated log-likelihood"
 
     def __init__(self, function: RowFunction, parameters: Parameters, leaf: int) -> None:
-        self.lookups, self.rows = Lookups(function), function.data.nobs
+        self.lookups, self.rows, self.leaf = Lookups(function), function.data.nobs, leaf
         self.lookup, self.span = self.lookups.leaves.index(leaf), parameters.layout.spans[leaf]
         self.free = ~parameters.held[self.span]
         lower, upper = parameters.lower[self.span], parameters.upper[self.span]
@@ -62,17 +56,16 @@ class Concentrated(Criterion):
         """Of each kept row."""
         return self.lookups.positions[self.lookup] - self.span.start
 
+    def join(self, others: np.ndarray, table: np.ndarray) -> np.ndarray:
+        return np.concatenate([others[: self.span.start], table, others[self.span.start + 1 :]])
+
     def whole(self, natural: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """All elements, on the natural scale."""
-        vector = natural[self._slots]
-        vector[self.span] = self.scale.expand(effects)[0] if self.scale.logarithmic.any() else effects
-        return vector
+        return self.join(natural, self.scale.expand(effects)[0] if self.scale.logarithmic.any() else effects)
 
     def directions(self, best: Best, basis: np.ndarray) -> np.ndarray:
         """Moves of the other parameters, as moves of all elements in which the effects stay at their best."""
-        moves = basis[self._slots]
-        moves[self.span] = self.scale.expand(best.effects)[1][:, None] * (best.slopes @ basis)
-        return moves
+        return self.join(basis, self.scale.expand(best.effects)[1][:, None] * (best.slopes @ basis))
 
     def evaluate(self, natural: Array) -> Evaluation:
         if (best := self.best(natural)) is not None:
@@ -175,35 +168,3 @@ class Concentrated(Criterion):
                     np.add.at(hessian.ravel(), own * size + other, factors * block[:, i, plain + j])
         cross[:, slots] = sums[:, :plain]
         return totals, gradient, hessian, sums[:, -1], sums[:, plain + self.lookup], cross
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class ConcentratedLikelihood(Likelihood):
-    """Its parameters are those beside the table, and its scores are those that are left once the effects follow."""
-
-    profile: Concentrated
-
-    @cached_property
-    def criterion(self) -> Criterion:
-        return self.profile if self.penalty is None else Total(self.profile, self.penalty.criterion(self.function))
-
-    def loglik(self, natural: Array, value: Array) -> Array:
-        return (value if self.penalty is None else self.profile.value(natural)) * self.data.weight_scale
-
-    def check(self, covariance: Covariance) -> None:
-        if not isinstance(covariance, Observed | Robust):
-            raise InputError('With a large table of effects, cov must be "observed", "sandwich", ml.cluster or ml.hac.')
-
-    def linearise(self, natural: Array, basis: Array) -> tuple[Array, RowVectors]:
-        best = self.profile.best(natural)
-        assert best is not None
-        vectors = self.profile.lookups.scores(
-            self.profile.whole(natural, best.effects), self.profile.directions(best, basis)
-        )
-        return basis, vectors if self.penalty is None else vectors.centred()
-
-    def explain_invalid_start(self, natural: np.ndarray) -> str:
-        return "The log-likelihood, the penalty or a derivative is not finite at the start or near it."
-
-    def release(self) -> None:
-        self.profile.lookups.function.release()

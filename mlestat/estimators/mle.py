@@ -6,11 +6,12 @@ from typing import Any
 from mlestat.covariance.kinds import as_covariance
 from mlestat.engine.binding import bind
 from mlestat.engine.tracing import require_scalar
-from mlestat.estimators.common import fit_problem
 from mlestat.estimators.likelihood import Likelihood
 from mlestat.estimators.penalties import as_penalty
+from mlestat.estimators.routes import fit_likelihood
 from mlestat.inputs.parameters import Parameters
 from mlestat.results.fit import Fit
+from mlestat.solver.first_stage import check_solver
 
 
 def mle(
@@ -27,6 +28,7 @@ def mle(
     strict: bool = True,
     penalty: Any = None,
     starts: Any = None,
+    solver: Any = None,
 ) -> Fit:
     """Maximise the sum over rows of `loglik(params, row)`.
 
@@ -50,11 +52,13 @@ def mle(
         strict: Whether a fit that is not ok raises `EstimationError`, or is returned.
         penalty: A function of the parameters to subtract from the log-likelihood, or `"firth"`.
         starts: A number of starts in all, or a list of further ones. The highest maximum wins.
+        solver: An optax optimiser, to run from `init` before Newton's method takes over.
     """
+    check_solver(solver)
     parameters = Parameters.read(init, fixed)
     function = bind(loglik, "loglik", parameters.layout, data, frequencies, weights, missing)
     require_scalar(function.traced, "loglik")
     default = "observed" if weights is None else "sandwich"
     covariance = as_covariance(default if cov is None else cov).bind(function.data)
     problem = Likelihood(function, parameters, as_penalty(penalty, parameters, covariance))
-    return fit_problem(problem, covariance, by, strict, starts)
+    return fit_likelihood(problem, covariance, by, strict, starts, solver)

@@ -19,6 +19,7 @@ from mlestat.estimators.criteria import RowSum
 from mlestat.inputs.data import Data
 from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import Array, namespace
+from mlestat.numerics.limits import require_room
 from mlestat.numerics.matrices import inverse_root
 from mlestat.solver import newton
 from mlestat.solver.newton import Evaluation
@@ -89,6 +90,8 @@ def as_penalty(penalty: Any, parameters: Parameters, covariance: Covariance) -> 
         raise InputError(f'penalty must be a function of the parameters or "firth", not {penalty!r}.')
     if isinstance(covariance, Simulated):
         raise InputError('penalty="firth" needs ml.expected with a support: a simulation has no derivative.')
+    size = parameters.values.size
+    require_room("Firth's penalty", size * size, size, "Pass a function as penalty= instead, such as a ridge.")
     return Jeffreys(parameters.free_directions(), covariance if isinstance(covariance, Integrated) else None)
 
 

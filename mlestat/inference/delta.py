@@ -67,7 +67,7 @@ def per_row(function: RowFunction, vector: Array, basis: Array) -> tuple[Transfo
     """A quantity in each row. Each leaf of its result gains a first axis of rows."""
     result, rows, xp = function.traced.result, function.data.rows, namespace(vector)
     values = function.collect(kernels.values, vector).reshape(rows, -1)
-    jacobians = function.collect(kernels.scores, vector, np.eye(vector.size)).reshape(rows, -1, vector.size)
+    jacobians = function.collect(kernels.gradients, vector).reshape(rows, -1, vector.size)
     by_leaf = lambda array: xp.concatenate([array[:, span].reshape(-1, *array.shape[2:]) for span in result.spans])
     layout = Layout(result.outline, tuple(Leaf(leaf.name, (rows, *leaf.shape)) for leaf in result.leaves))
     none = np.zeros(values.size, bool)

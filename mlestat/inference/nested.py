@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlestat.errors import InputError
+from mlestat.fitting.large import LargeSolution
 from mlestat.fitting.problem import Solution
 from mlestat.inference.hypothesis import TestResult
 from mlestat.inference.nulls import read_null
@@ -26,9 +27,11 @@ def compare_nested(one: Solution, other: Solution) -> TestResult:
     few, many = smaller.problem.parameters, larger.problem.parameters
     if few.size == many.size:
         raise InputError("The fits have equally many parameters, so neither is nested in the other. See vuong_test.")
-    if few.layout == many.layout and smaller.problem.function.key == larger.problem.function.key:
+    same = few.layout == many.layout and smaller.problem.function.key == larger.problem.function.key
+    if same:
         if not (few.held[many.held].all() and np.array_equal(few.values[many.held], many.values[many.held])):
             raise InputError("The larger fit fixes something that the smaller one does not, so they are not nested.")
+    if same and not isinstance(larger, LargeSolution):
         null = {few.layout.names[i]: few.values[i] for i in np.flatnonzero(few.held & ~many.held)}
         return ratio_test(read_null(null, many.layout, many.lower, many.upper, many.held), larger)
     statistic = 2 * (larger.outcome.value - smaller.outcome.value)
@@ -36,7 +39,8 @@ def compare_nested(one: Solution, other: Solution) -> TestResult:
         raise InputError("The larger model fits worse, so it does not contain the smaller, or is at a lower maximum.")
     result = TestResult.chi_square("Likelihood-ratio test of nested fits", max(statistic, 0.0), many.size - few.size)
     bounded = (np.isfinite(many.lower) | np.isfinite(many.upper)) & ~many.held
-    extra = [name for name in many.layout.named(bounded) if name not in few.layout.names]
+    shared = set(few.layout.named(~few.held) if same else few.layout.names)
+    extra = [name for name in many.layout.named(bounded) if name not in shared]
     note = (
         f"If the smaller model puts {listing(extra)} on the edge of a constraint, this p-value is too large. "
         'Give that null as {name: value}, with method="lr", for the right distribution.'

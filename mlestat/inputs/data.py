@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,8 @@ class Data:
     is_part: bool = False  # whether the rows that are not kept belong to other groups
     is_traced: bool = False  # whether the fit runs under jit, vmap or grad
     design: Design | None = None  # knows the frame from which the columns were made
+
+    is_in_memory: ClassVar[bool] = True
 
     @classmethod
     def read(cls, data: Any) -> "Data":

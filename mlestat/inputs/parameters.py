@@ -103,6 +103,22 @@ class Parameters:
             self.layout.outline.build(self._wrapped), fixed | {names[i]: v for i, v in zip(positions, values)}
         )
 
+    def is_coupled(self, leaf: int) -> bool:
+        return self._wrapped[leaf].coupling is not None
+
+    def without(self, leaf: int) -> "Parameters":
+        """The space in which one held number stands for a leaf."""
+        wrapped, span = list(self._wrapped), self.layout.spans[leaf]
+        wrapped[leaf], outside = Constrained(0.0), self.held.copy()
+        outside[span] = False
+        fixed = {self.layout.names[i]: self.values[i] for i in np.flatnonzero(outside)}
+        return Parameters(self.layout.outline.build(wrapped), fixed | {self.layout.leaves[leaf].name: 0.0})
+
+    def coordinates_with(self, span: slice, others: np.ndarray, own: np.ndarray) -> np.ndarray:
+        """From the coordinates of the space without a leaf, and one for each element of that leaf."""
+        at = np.searchsorted(self._lone, span.start)
+        return np.concatenate([others[:at], own[~self.held[span]], others[at:]])
+
     def free_directions(self) -> np.ndarray:
         """A basis of the directions in which the natural values can move."""
         with jax.ensure_compile_time_eval():
@@ -149,14 +165,26 @@ class Parameters:
     def derivatives(self, free: Array, gradient: Array) -> tuple[Array, Array]:
         """The Jacobian, and what the bending of the coordinates adds to a Hessian with this natural gradient."""
         xp = namespace(free, gradient)
+        jacobians, curvatures = self._blocks(free, gradient, xp.diag)
+        held = xp.zeros((self.values.size, 0))
+        return _block_diagonal([held, *jacobians])[self._source], _block_diagonal(curvatures)
+
+    def sparse_derivatives(self, free: np.ndarray, gradient: np.ndarray) -> tuple[Any, Any]:
+        from scipy.sparse import block_diag, diags_array
+
+        jacobians, curvatures = self._blocks(free, gradient, diags_array)
+        held = np.zeros((self.values.size, 0))
+        return block_diag([held, *jacobians], "csr")[self._source], block_diag(curvatures, "csr")
+
+    def _blocks(self, free: Array, gradient: Array, diagonal: Any) -> tuple[list[Array], list[Array]]:
+        xp = namespace(free, gradient)
         _, slope, bend = self._interval.expand(free[: self._lone.size])
-        jacobians, curvatures = [xp.diag(slope)], [xp.diag(bend * gradient[self._lone])]
+        jacobians, curvatures = [diagonal(slope)], [diagonal(bend * gradient[self._lone])]
         for transform, elements, coordinates in self._groups:
             jacobian, curvature = transform.derivatives(free[coordinates], self.values[elements], gradient[elements])
             jacobians.append(xp.asarray(jacobian) * ~self.held[elements, None])
             curvatures.append(xp.asarray(curvature))
-        held = xp.zeros((self.values.size, 0))
-        return _block_diagonal([held, *jacobians])[self._source], _block_diagonal(curvatures)
+        return jacobians, curvatures
 
     def pull_back(self, free: Array, gradient: Array, hessian: Array) -> tuple[Array, Array]:
         """A gradient and Hessian on the natural scale, as those in the coordinates."""

@@ -20,12 +20,12 @@ from mlestat.inference.hypothesis import TestResult
 from mlestat.inference.nulls import Null, read_null
 from mlestat.inputs.layout import Layout, listing
 from mlestat.numerics.arrays import Array, is_traced, namespace
+from mlestat.numerics.limits import require_room
 from mlestat.results.frames import make_frame
 from mlestat.results.plots.kinds import plot_estimate
 from mlestat.results.summary import Summary, format_number, format_pvalue
 
 _MOST_PRINTED = 200  # rows
-_LARGEST_COVARIANCE = 20_000  # elements, for 3.2 GB
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,11 +85,7 @@ class Estimate:
     @property
     def cov(self) -> Array:
         held = self._description.held
-        if held.size > _LARGEST_COVARIANCE:
-            raise InputError(
-                f"The covariance of {held.size:,} elements would take {8e-9 * held.size**2:,.0f} GB. Use se, or "
-                "choose the elements that you need with delta."
-            )
+        require_room("The covariance", held.size, held.size, "Use se, or choose the elements that you need with delta.")
         matrix = self._variance.matrix
         return namespace(matrix).where(held | held[:, None], 0.0, matrix)
 
@@ -180,9 +176,13 @@ class Estimate:
         return Variance(self._basis, Meat(self._meat, self._description.covariance, self._description.df))
 
     @property
+    def _variances(self) -> Array:
+        return self._variance.diagonal
+
+    @property
     def _errors(self) -> Array:
         """NaN where a variance is negative by more than rounding, as a multiway one can be."""
-        variances = self._variance.diagonal
+        variances = self._variances
         xp = namespace(variances)
         sizes = xp.sum(self._basis**2, axis=-1) * xp.max(xp.abs(self._meat), axis=(-2, -1))[..., None]
         errors = xp.sqrt(xp.where(variances <= 0, 1.0, variances))
@@ -196,6 +196,17 @@ class Estimate:
                 "of jit or vmap, or through a second delta. Ask for it on the original fit."
             )
         return self._source.solution
+
+    def _maximum(self, request: str) -> Solution:
+        """The solution, for a request that needs no curvature."""
+        return self._solution(request)
+
+    def _exact_along(self, jacobian: np.ndarray) -> "Estimate":
+        """An estimate whose basis and meat hold for combinations of the rows of `jacobian`."""
+        return self
+
+    def _shown(self, most: int) -> np.ndarray:
+        return np.arange(min(most, self._vector.size))
 
     def _require_single(self, request: str) -> None:
         if self._vector.ndim > 1:
@@ -250,7 +261,7 @@ class Estimate:
         """A negative variance is never left as a silent NaN."""
         if self._vector.ndim > 1 or is_traced(self._basis, self._meat) or self._description.df == np.inf:
             return self
-        negative = np.isnan(self._errors) & (self._variance.diagonal < 0)
+        negative = np.isnan(self._errors) & (self._variances < 0)
         if not negative.any():
             return self
         text = (
@@ -285,8 +296,8 @@ class Estimate:
         header = ["", "estimate", "std. error", "z" if np.isinf(described.df).all() else "t", "p-value"]
         header += [f"{50 * (1 + side * level):g}%" for side in (-1, 1)]
         rows = []
-        for i, term in enumerate(tidy["term"][:most]):
-            value, error, statistic = (tidy[key][i] for key in ("estimate", "std_error", "statistic"))
+        for i in self._shown(most):
+            term, value, error, statistic = (tidy[key][i] for key in ("term", "estimate", "std_error", "statistic"))
             held, digits = described.held[i % described.held.size], 2 if abs(statistic) < 1e5 else 0
             test = ["", ""] if np.isnan(statistic) else [f"{statistic:.{digits}f}", format_pvalue(tidy["p_value"][i])]
             limits = tidy["conf_low"][i], tidy["conf_high"][i]

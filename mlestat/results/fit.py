@@ -23,7 +23,7 @@ from mlestat.solver.outcome import Cause, Status
 
 STATUSES = tuple(Status)  # a status travels as its position here; those that are ok come first
 _OK = sum(status.ok for status in STATUSES)
-_TESTS = {"lr": tests.ratio_test, "distance": tests.ratio_test, "score": tests.score_test, "s": tests.s_test}
+TESTS = {"lr": tests.ratio_test, "distance": tests.ratio_test, "score": tests.score_test, "s": tests.s_test}
 
 
 class Numbers(NamedTuple):
@@ -52,6 +52,13 @@ class Fit(Estimate):
     @staticmethod
     def assemble(solution: Solution, certified: Array | None = None) -> "Fit":
         """`certified` is for a traced solution, which has no diagnosis."""
+        fit = Fit(*Fit.parts_of(solution, certified))
+        return fit._checked() if certified is None else fit
+
+    @staticmethod
+    def parts_of(
+        solution: Solution, certified: Array | None = None
+    ) -> tuple[Array, Array, Array, Description, Source, Numbers, Report]:
         problem, outcome = solution.problem, solution.outcome
         basis, meat = solution.reported_variance()
         description, report = describe(problem, meat.label, meat.df)
@@ -64,11 +71,11 @@ class Fit(Estimate):
                 outcome.explain(description.layout.names, problem.criterion.name) if outcome.culprits.any() else None
             )
             report = replace(report, message=message, culprits=description.layout.named(outcome.culprits))
-            return Fit(np.array(outcome.estimate), basis, meat.matrix, description, source, numbers, report)._checked()
+            return np.array(outcome.estimate), basis, meat.matrix, description, source, numbers, report
         xp = namespace(certified)
         spoil, status = xp.where(certified, 1.0, np.nan), xp.where(certified, 0, STATUSES.index(Status.NOT_CONVERGED))
         numbers = numbers._replace(status=status, loglik=None if numbers.loglik is None else spoil * numbers.loglik)
-        return Fit(spoil * outcome.estimate, spoil * basis, meat.matrix, description, source, numbers, report)
+        return spoil * outcome.estimate, spoil * basis, meat.matrix, description, source, numbers, report
 
     @property
     def status(self) -> Any:
@@ -153,13 +160,10 @@ class Fit(Estimate):
 
     def average(self, function: Callable[[Any, Any], Any]) -> Estimate:
         """`delta` for the weighted mean of `function(params, row)` over the rows, which are taken as given."""
-
-        def compute(solution: Solution) -> Estimate:
-            own = solution.problem.function
-            traced = trace(function, self._description.layout, own.data, "The function")
-            return self._transformed(VectorSum(own.alongside(traced)), "Average over the rows")
-
-        return self._ask("average", compute)
+        self._require_single("average")
+        with self._maximum("average").problem.revisited() as problem:
+            traced = trace(function, self._description.layout, problem.data, "The function")
+            return self._transformed(VectorSum(problem.function.alongside(traced)), "Average over the rows")
 
     def test(self, null: Any, method: str = "wald") -> TestResult:
         """Test a null hypothesis under the covariance of this fit.
@@ -178,14 +182,15 @@ class Fit(Estimate):
         if isinstance(null, Fit):
             if method not in ("wald", "lr"):
                 raise InputError(f"Two fits are compared by their likelihood ratio, not by method={method!r}.")
-            return self._ask("A test", nested.compare_nested, null._solution("A test"))
+            self._require_single("A test")
+            with self._maximum("A test").problem.revisited():
+                return nested.compare_nested(self._maximum("A test"), null._maximum("A test"))
         if method == "wald":
-            if not is_traced(self.ok) and not np.ndim(self.ok) and self.status == Status.NOT_CONVERGED:
-                raise InputError("A test needs an estimate, and this fit did not converge.")
+            self._require_estimate()
             return super().test(null)
-        if method not in _TESTS:
+        if method not in TESTS:
             raise InputError(f'method must be "wald", "lr", "score" or "s", not {method!r}.')
-        return self._ask("A test", lambda solution: _TESTS[method](self._read_null(null), solution))
+        return self._ask("A test", lambda solution: TESTS[method](self._read_null(null), solution))
 
     def j_test(self) -> TestResult:
         """Hansen's test of the over-identifying restrictions."""
@@ -238,6 +243,10 @@ class Fit(Estimate):
         with solution.problem.revisited():
             return answer(solution, *arguments)
 
+    def _require_estimate(self) -> None:
+        if not is_traced(self.ok) and not np.ndim(self.ok) and self.status == Status.NOT_CONVERGED:
+            raise InputError("A test needs an estimate, and this fit did not converge.")
+
     def _require_ok(self, request: str) -> None:
         if not is_traced(self.ok) and not np.ndim(self.ok) and not self.ok:
             raise InputError(f"{request} needs an estimate, and the status of this fit is {self.status}.")
@@ -272,9 +281,12 @@ class Fit(Estimate):
         if others := self._source.solution.others:
             values = ", ".join(f"{other.value:.3f}" for other in others)
             notes.append(f"Other starts found other maxima, at which the criterion is {values}. See other_maxima.")
+        return notes + self._checks()
+
+    def _checks(self) -> list[str]:
         with suppress(InputError):  # the data may have changed, which should not keep a table from printing
-            notes += filter(None, [self._ask("The table", specification.disagreement)])
-        return notes
+            return list(filter(None, [self._ask("The table", specification.disagreement)]))
+        return []
 
 
 def describe(problem: Problem, covariance: str, df: Array) -> tuple[Description, Report]:

@@ -58,7 +58,9 @@ def maximise_each(
 
 def _newton_step(at: Levels, point: np.ndarray, unit: float) -> np.ndarray:
     """Uphill whatever the sign of the curvature; and of some length off a minimum, or along a straight line."""
-    step = np.where((at.slope == 0) & (at.curvature < 0), np.sqrt(unit / -at.curvature), at.slope / np.abs(at.curvature))
+    step = np.where(
+        (at.slope == 0) & (at.curvature < 0), np.sqrt(unit / -at.curvature), at.slope / np.abs(at.curvature)
+    )
     return np.where(np.isfinite(step), step, np.sign(at.slope) * (1 + np.abs(point)))
 
 

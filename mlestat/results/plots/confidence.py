@@ -50,8 +50,9 @@ def _profile_grid(profile: Profile, estimate: float, critical: float) -> np.ndar
 def plot_region(result: Any, names: Names, level: float, method: str | None, ax: Axes) -> Axes:
     described = result._description
     positions = canvas.choose(described.layout, names, result._errors > 0, 2)
-    labels, centre, basis = [result.names[at] for at in positions], result._vector[positions], result._basis[positions]
-    covariance = np.asarray(basis @ result._meat @ basis.T)
+    labels, centre = [result.names[at] for at in positions], result._vector[positions]
+    exact = result._exact_along(np.equal.outer(positions, np.arange(described.held.size)))
+    covariance = np.asarray(exact._basis[positions] @ exact._meat @ exact._basis[positions].T)
     if not (covariance[0, 0] > 0 and covariance[0, 1] ** 2 < (1 - 1e-12) * covariance[0, 0] * covariance[1, 1]):
         raise InputError(
             f"{labels[0]} and {labels[1]} have no joint region: one is fixed or has no standard error, or each "
