@@ -11,6 +11,7 @@ from mlestat.estimators.moments import integrated, moments, simulated
 from mlestat.estimators.study import study
 from mlestat.inputs.constraints import bounded, ordered, positive, positive_definite, simplex
 from mlestat.inputs.design import design
+from mlestat.inputs.streams import Stream
 from mlestat.numerics.support import Support
 from mlestat.precision import enable_float64
 from mlestat.results.comparison import compare
@@ -23,6 +24,7 @@ __all__ = [
     "EstimationError",
     "Fit",
     "InputError",
+    "Stream",
     "Support",
     "bounded",
     "cluster",

@@ -10,10 +10,12 @@ from mlestat.estimators.likelihood import Likelihood
 from mlestat.estimators.penalties import as_penalty
 from mlestat.estimators.routes import fit_likelihood
 from mlestat.inputs.parameters import Parameters
+from mlestat.inputs.processes import jointly
 from mlestat.results.fit import Fit
 from mlestat.solver.first_stage import check_solver
 
 
+@jointly
 def mle(
     loglik: Callable[[Any, Any], Any],
     data: Any,
