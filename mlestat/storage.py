@@ -87,7 +87,7 @@ def _restore_effects(record: dict[str, Any] | None) -> Effects | None:
     from scipy.sparse import csc_array
 
     totals = csc_array(record["totals"], (record["factors"].size, record["spread"].size))
-    return Effects(**record | {"totals": totals})
+    return Effects(**record)._replace(totals=totals)
 
 
 def _bootstrap_record(result: Bootstrap) -> dict[str, Any]:

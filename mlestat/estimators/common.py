@@ -13,8 +13,8 @@ from mlestat.results.fit import Fit
 from mlestat.results.grouped import GroupedFit
 
 _MANY = (
-    "ml.mle avoids it for one fit of rows in memory, outside jit, vmap and grad, without starts= or Firth's penalty, "
-    'and with cov="observed", "sandwich" or ml.cluster.'
+    "ml.mle avoids it for one fit of rows in memory (not an ml.Stream, several processes or by=), outside jit, vmap "
+    'and grad, without starts=, and with cov="observed", "sandwich" or ml.cluster.'
 )
 
 

@@ -111,7 +111,7 @@ def concentrate(problem: Likelihood) -> ConcentratedLikelihood | None:
         beside = without_leaf(penalty.negated, leaf) if isinstance(penalty, OfParameters) else None
         if penalty is None or beside is not None:
             profile = Concentrated(problem.function, parameters, leaf)
-            own = beside and OfParameters(beside)
+            own = None if beside is None else OfParameters(beside)
             return ConcentratedLikelihood(problem.function, parameters.without(leaf), own, profile=profile)
     return None
 

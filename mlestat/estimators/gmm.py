@@ -9,7 +9,7 @@ from mlestat.covariance.kinds import Covariance, Robust, Sandwich, as_covariance
 from mlestat.engine.binding import bind
 from mlestat.engine.rows import RowFunction
 from mlestat.errors import InputError
-from mlestat.estimators.common import fit_problem
+from mlestat.estimators.common import fit_problem, require_hessian_room
 from mlestat.estimators.conditions import MomentProblem
 from mlestat.estimators.distances import Conditions
 from mlestat.inputs.parameters import Parameters
@@ -58,6 +58,7 @@ def gmm(
     The other arguments are those of `ml.mle`.
     """
     parameters = Parameters.read(init, fixed)
+    require_hessian_room(parameters)
     function = bind(conditions, "conditions", parameters.layout, data, frequencies, weights, missing)
     covariance = as_covariance("sandwich" if cov is None else cov).bind(function.data)
     problem = MomentProblem(*pose(function, parameters, covariance, weighting, first_weight, centered))

@@ -14,7 +14,7 @@ from mlestat.engine.simulation import make_key, require_count
 from mlestat.engine.sums import VectorSum
 from mlestat.engine.tracing import flatten_result
 from mlestat.errors import InputError
-from mlestat.estimators.common import fit_problem
+from mlestat.estimators.common import fit_problem, require_hessian_room
 from mlestat.estimators.conditions import MomentProblem
 from mlestat.estimators.gmm import pose
 from mlestat.inputs.layout import Layout
@@ -96,6 +96,7 @@ def moments(
     The other arguments are those of `ml.mle`.
     """
     parameters = Parameters.read(init, fixed)
+    require_hessian_room(parameters)
     if not (callable(statistic) and (callable(mean) or isinstance(mean, IntegratedMean | SimulatedMean))):
         raise InputError("statistic must be a function of a row, and mean a function of the parameters.")
 

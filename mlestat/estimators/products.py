@@ -1,7 +1,7 @@
 """A likelihood with too many parameters for a dense Hessian, maximised through Hessian-vector products."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ class _Objective:
             self._jacobian = self.parameters.sparse_derivatives(point, np.zeros(self._natural.size))[0]
         moves = np.ascontiguousarray((self._jacobian @ directions.T).T)
         parts = [term.derivatives(hessian_times, self._natural, moves) for term in self.terms]
-        (value, magnitude), gradient, products = (sum(own) for own in zip(*parts))
+        (value, magnitude), gradient, products = (reduce(np.add, own) for own in zip(*parts))
         if self._pulled is None:
             self._pulled = self.parameters.sparse_derivatives(point, np.where(self.parameters.held, 0, gradient))[1]
         products = (self._jacobian.T @ products.T + self._pulled @ directions.T).T
@@ -76,9 +76,7 @@ class ProductSolution(LargeSolution):
     def along(self, jacobian: np.ndarray) -> Variance:
         outcome, place, parameters = self.outcome, self.place, self.problem.parameters
         if not outcome.cause.status.ok:
-            raise InputError(
-                f"A standard error needs an estimate, and the status of this fit is {outcome.cause.status}."
-            )
+            raise InputError(f"A standard error needs an estimate, and the status is {outcome.cause.status}.")
         to_natural = parameters.sparse_derivatives(outcome.point, np.zeros(self.natural.size))[0]
         wanted = np.nan_to_num(jacobian @ to_natural / place.scale, posinf=0.0, neginf=0.0)
         lengths = np.linalg.norm(wanted, axis=1, keepdims=True)

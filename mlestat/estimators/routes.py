@@ -11,6 +11,7 @@ from mlestat.estimators.common import checked, fit_problem
 from mlestat.estimators.likelihood import Likelihood
 from mlestat.estimators.penalties import Jeffreys
 from mlestat.fitting.large import LargeSolution, suits_many
+from mlestat.inputs.parts import PartedData
 from mlestat.numerics.limits import MOST_DENSE
 from mlestat.results.fit import Fit
 from mlestat.results.large import LargeFit
@@ -19,7 +20,7 @@ from mlestat.solver.outcome import Cause
 
 def fit_likelihood(problem: Likelihood, covariance: Covariance, by: Any, strict: bool, starts: Any, solver: Any) -> Fit:
     many = problem.parameters.values.size > SMALL_TABLE and suits_many(covariance)
-    single = by is None and starts is None and not problem.data.is_traced and problem.data.is_in_memory
+    single = by is None and starts is None and not (problem.data.is_traced or isinstance(problem.data, PartedData))
     if many and single and not isinstance(problem.penalty, Jeffreys):
         with np.errstate(all="ignore"):
             solution = _solve_large(problem, covariance, solver)

@@ -28,9 +28,8 @@ def compare_nested(one: Solution, other: Solution) -> TestResult:
     if few.size == many.size:
         raise InputError("The fits have equally many parameters, so neither is nested in the other. See vuong_test.")
     same = few.layout == many.layout and smaller.problem.function.key == larger.problem.function.key
-    if same:
-        if not (few.held[many.held].all() and np.array_equal(few.values[many.held], many.values[many.held])):
-            raise InputError("The larger fit fixes something that the smaller one does not, so they are not nested.")
+    if same and not (few.held[many.held].all() and np.array_equal(few.values[many.held], many.values[many.held])):
+        raise InputError("The larger fit fixes something that the smaller one does not, so they are not nested.")
     if same and not isinstance(larger, LargeSolution):
         null = {few.layout.names[i]: few.values[i] for i in np.flatnonzero(few.held & ~many.held)}
         return ratio_test(read_null(null, many.layout, many.lower, many.upper, many.held), larger)

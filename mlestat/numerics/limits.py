@@ -14,6 +14,4 @@ def require_room(subject: str, rows: int, columns: int, alternative: str) -> Non
 def too_large(subject: str, rows: int, columns: int, alternative: str) -> InputError:
     size = 8e-9 * rows * columns
     shown = f"{size:,.1f} GB" if size >= 0.1 else f"{1e3 * size:.0f} MB"
-    return InputError(
-        f"{subject} needs a matrix of {rows:,} x {columns:,} ({shown}), which is too large. {alternative}"
-    )
+    return InputError(f"{subject} needs a matrix of {rows:,} x {columns:,} ({shown}): too large. {alternative}")

@@ -14,14 +14,12 @@ _PATIENCE = 50  # steps over which the criterion must gain something
 
 def check_solver(solver: Any) -> None:
     if solver is not None and not all(callable(getattr(solver, part, None)) for part in ("init", "update")):
-        raise InputError(
-            f"solver must be an optax optimiser, such as optax.lbfgs() or optax.adam(0.1), not {solver!r}."
-        )
+        raise InputError(f"solver must be an optax optimiser, such as optax.lbfgs(), not {solver!r}.")
 
 
 def first_stage(solver: Any, objective: Any, rows: int, start: np.ndarray) -> tuple[np.ndarray, int]:
     """The best point seen, and the steps. The loss is minus the mean criterion, so a rate suits any number of rows."""
-    import optax
+    import optax  # type: ignore[import-untyped]
 
     def on_host(method: Any, point: Array) -> Array:
         with jax.disable_jit(False):
