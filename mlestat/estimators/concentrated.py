@@ -20,6 +20,7 @@ from mlestat.solver.objective import Criterion, unit_of
 
 _FEW = 0.15  # the share of the levels below which it pays to pick out their rows
 _CANCELLED = 1e-6  # the share of a curvature that the effects may leave before it is computed with more care
+_ABSORBED = 1e-22
 
 
 class Best(NamedTuple):
@@ -142,7 +143,9 @@ class Concentrated(Criterion):
         gross = np.where(self._moving, np.abs(hessian.diagonal()), 0.0)
         best = Best(natural, effects, variances, slopes, bending, evaluation, gross)
         if (np.abs(evaluation.hessian.diagonal()) < _CANCELLED * gross).any() and natural.size <= 100:
-            evaluation = evaluation._replace(hessian=self.hessian_along(best, np.eye(natural.size)))
+            hessian = self.hessian_along(best, np.eye(natural.size))
+            left = np.abs(hessian.diagonal()) >= _ABSORBED * gross  # the rest is rounding, which must steer no step
+            evaluation = evaluation._replace(gradient=gradient * left, hessian=hessian * left * left[:, None])
         return best._replace(evaluation=evaluation)
 
     def _derivatives(self, whole: np.ndarray) -> tuple[Array, ...]:
