@@ -145,7 +145,8 @@ class Parameters:
             free = self.unconstrain(natural)
         except np.linalg.LinAlgError:
             return self.start
-        return namespace(free).where(np.isfinite(free), free, self.start)
+        xp = namespace(free)
+        return xp.where(xp.isfinite(free), free, self.start)
 
     def unconstrain(self, natural: Array) -> Array:
         groups = [group.transform.unconstrain(natural[group.elements]) for group in self._groups]
@@ -160,7 +161,7 @@ class Parameters:
 
     def jacobian(self, free: Array) -> Array:
         """The derivative of each element by each coordinate."""
-        return self.derivatives(free, np.zeros(self.values.size))[0]
+        return np.eye(self.size) if self._is_identity else self.derivatives(free, np.zeros(self.values.size))[0]
 
     def derivatives(self, free: Array, gradient: Array) -> tuple[Array, Array]:
         """The Jacobian, and what the bending of the coordinates adds to a Hessian with this natural gradient."""
