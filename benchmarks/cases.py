@@ -3,9 +3,10 @@
 import os
 import platform
 
-from benchmarks import batch_cases, family_cases, inference_cases, likelihood_cases, moment_cases
+from benchmarks import batch_cases, effects_cases, family_cases, inference_cases, likelihood_cases, moment_cases
 
 CASES = likelihood_cases.CASES | moment_cases.CASES | family_cases.CASES | inference_cases.CASES | batch_cases.CASES
+CASES |= effects_cases.CASES
 
 
 def find_case(name):

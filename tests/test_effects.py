@@ -129,10 +129,7 @@ def test_the_rest_of_the_interface_works_while_a_dense_hessian_fits(fit, peer):
     assert_allclose(fit.with_cov("opg").cov, np.linalg.inv(scores.T @ scores), atol=1e-8)
 
 
-def test_the_table_is_abridged_and_a_pickle_keeps_the_covariance(fit):
-    text = str(fit)
-    assert "alpha[4]" in text and "alpha[5]" not in text and "beta[1]" in text and "55 more rows" in text
-    assert len(fit.summary().rows) == GROUPS + 2
+def test_a_pickle_keeps_the_covariance(fit):
     robust = fit.with_cov(ml.cluster("year"))
     restored, gap = pickle.loads(pickle.dumps(robust)), lambda p: p["alpha"][1] - p["beta"][0]
     assert str(restored) == str(robust)
@@ -232,7 +229,9 @@ def test_a_hundred_thousand_effects_have_their_closed_form():
     assert_allclose(fit.se["alpha"] ** 2, variance * (1 / 3 + mean_x**2 / np.sum(x * x)), rtol=1e-7)
     gap = fit.delta(lambda p: p["alpha"][0] - p["alpha"][-1])
     assert_allclose(gap.se**2, variance * (2 / 3 + (mean_x[0] - mean_x[-1]) ** 2 / np.sum(x * x)), rtol=1e-7)
-    assert len(pickle.dumps(fit)) < 20e6 and len(str(fit)) < 2000
+    assert len(pickle.dumps(fit)) < 20e6
+    text = str(fit)
+    assert "alpha[4]" in text and "alpha[5]" not in text and "sigma" in text and "99,995 more rows" in text
     requests = [lambda: fit.cov, fit.bootstrap, lambda: fit.delta(lambda p: p["alpha"]), lambda: fit.with_cov("opg")]
     for request in [*requests, lambda: fit.confint(method="profile"), fit.scores]:
         with pytest.raises(ml.InputError, match=r"x 100,002 \(\d+\.0 GB\)"):

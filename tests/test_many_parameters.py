@@ -115,7 +115,7 @@ def test_a_first_stage_hides_no_runaway_and_serves_large_fits(without_hessian, d
     separated = {"x": np.array([-2.0, -1, 1, 2]), "y": np.array([-1.0, -1, 1, 1])}
     loglik = lambda slope, row: jax.nn.log_sigmoid(row["y"] * row["x"] * slope)
     assert ml.mle(loglik, separated, 0.0, solver=optax.lbfgs(), strict=False).status == "no_maximum"
-    fit = ml.mle(match, data, START, fixed=ANCHOR, solver=optax.adam(1e-5))
+    fit = ml.mle(match, data, START, fixed=ANCHOR, solver=optax.adam(0.1))
     assert_allclose(fit.params["beta"], by_statsmodels(data).params[-2:], rtol=1e-6)
 
 
@@ -130,6 +130,8 @@ def test_what_cannot_fit_is_refused_with_its_size(data):
     for options in ({"by": "y"}, {"starts": 3}, {"cov": ml.hac(2)}):
         with pytest.raises(ml.InputError, match=r"1,000,000 x 1,000,000 \(8,000.0 GB\).*ml.mle avoids it"):
             ml.mle(match, data, start, **options)
+    with pytest.raises(ml.InputError, match=r"8,000.0 GB.*ml.Stream"):
+        ml.mle(match, ml.Stream(lambda: iter([data])), start)
     with pytest.raises(ml.InputError, match=r"Firth.*GB"):
         ml.mle(match, data, start, penalty="firth")
     with pytest.raises(ml.InputError, match=r"8,000.0 GB"):

@@ -38,6 +38,7 @@ class Cost(NamedTuple):
     read: int  # numbers taken from the data, or given back
     held: int  # numbers in memory at once
     work: int  # operations, apart from matrix products
+    fixed: int = 0  # operations for each tile, however few its rows
 
 
 @jax.tree_util.register_dataclass
@@ -103,6 +104,7 @@ class Blocks:
         self._on_cpu = not is_card(regions[0].device)
         if self._on_cpu:
             self.tile = _power_of_two(min(_TILE_WORK // cost.work, _BLOCK_ELEMENTS // cost.held), 8, _TILE_ROWS)
+            self.tile = max(self.tile, _power_of_two(cost.fixed // cost.held, 8, _BLOCK_ROWS // 4))
             # An odd number of cache lines, or the columns of a transposed piece would evict each other.
             self.size = _power_of_two(_BLOCK_ELEMENTS // cost.read, 2 * self.tile, _longest(data, cost)) + 8
         else:

@@ -28,7 +28,8 @@ class _InLongTiles(RowFunction):
         graph = self.program.graph
         width = max(sum(node.size for node in graph.columns.values()), 1)
         widest = max((node.size for node in ancestry([graph.output]) if node.depends & DATA), default=1)
-        return Blocks(self.data, list(graph.columns), Cost(width, width + widest, 16 + (width + widest) // 16))
+        held, fixed = width + widest, 4 * sum(leaf.size for leaf in graph.leaves)
+        return Blocks(self.data, list(graph.columns), Cost(width, held, 16 + held // 16, fixed))
 
 
 def slopes(rows: kernels.Rows, parameters: Array, directions: Array) -> Array:

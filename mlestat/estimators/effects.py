@@ -11,7 +11,8 @@ from mlestat.covariance.kinds import Covariance, Variance
 from mlestat.engine.lookups import find_tables
 from mlestat.engine.sums import VectorSum
 from mlestat.engine.vectors import RowVectors
-from mlestat.engine.wide import without_leaf
+from mlestat.engine.wide import in_long_tiles, without_leaf
+from mlestat.errors import InputError
 from mlestat.estimators.concentrated import Best, Concentrated
 from mlestat.estimators.criteria import Total
 from mlestat.estimators.likelihood import Likelihood
@@ -122,6 +123,9 @@ def solve(
     """None if there is no start at which every effect has a smooth maximum."""
     found = host.attempt(reduced, covariance, None, reduced.start(), solver)
     if found is None:
+        start, layout = problem.parameters.natural(problem.start()), problem.parameters.layout
+        if text := in_long_tiles(problem.function).explain_not_finite(start, "The log-likelihood", layout):
+            raise InputError(text)
         return None
     inner, profile, parameters = found.outcome, reduced.profile, problem.parameters
     if (best := profile.best(reduced.parameters.natural(inner.point))) is None:

@@ -9,7 +9,7 @@ from mlestat.errors import InputError
 from mlestat.numerics.arrays import Array
 
 _MOST_STEPS = 1000
-_PATIENCE = 50  # steps over which the criterion must gain something
+_PATIENCE = 25  # steps over which the criterion must gain something
 
 
 def check_solver(solver: Any) -> None:

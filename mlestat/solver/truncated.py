@@ -119,7 +119,7 @@ def _search_line(place: Place, at: Evaluation, step: np.ndarray, unit: float) ->
         trial = place.evaluate(step)
         if trial.is_finite and trial.value - at.value > 0.1 * at.gradient @ step - slight:
             return place._replace(point=place.point + step), trial
-        step = np.clip(step / 3, *(side * 10 * (1 + np.abs(place.point)) for side in (-1, 1)))
+        step = step / max(3, np.max(np.abs(step) / (1 + np.abs(place.point))) / 10)
     return None
 
 
