@@ -87,6 +87,7 @@ def sandwich(peer, *labels, weights=1.0):
     return bread @ (meat(*labels) if labels else scores.T @ scores) @ bread
 
 
+@pytest.mark.filterwarnings("ignore:The variance of", "ignore:invalid value")  # two-way, as in the reference
 @pytest.mark.parametrize("labels", [(), ("group",), ("year",), ("year", "group")])
 def test_robust_errors_of_all_parameters_and_of_their_combinations(fit, peer, data, labels):
     robust = fit.with_cov(ml.cluster(*labels) if labels else "sandwich")
