@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -176,6 +177,15 @@ def test_sampling_weights_cost_no_further_read(estimator, scale):
     source, options = Source(DATA | {"weight": scale * DATA["weight"]}), {"weights": "weight", "frequencies": "count"}
     assert_same(estimator(ml.Stream(source), **options), estimator(DATA, **options))
     assert source.reads == 1 or abs(np.log10(scale)) > 100  # whose squares leave the range of floats
+
+
+def test_a_dropped_fit_frees_its_stream_and_sample():
+    fit_logit(stream())  # the first fit compiles, which leaves garbage of its own
+    own = stream()
+    alive = weakref.ref(own)
+    fit_logit(own)
+    del own
+    assert alive() is None
 
 
 def test_batch_ends_change_no_bit_and_compile_nothing():

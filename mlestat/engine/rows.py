@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from operator import attrgetter
 from typing import Any
 
 import jax
@@ -74,20 +73,23 @@ class RowFunction:
             return None
         return reduction.reduce(self.variant(reduction.to_features), self.program.features)
 
-    @cached_property
+    @property
     def compact(self) -> "RowFunction":
         """A function with the same weighted sums and scatter, on as few rows as will do."""
-        return self._reduced(attrgetter("data"))
+        return self._stand_ins[0] or self
 
-    @cached_property
+    @property
     def compact_squared(self) -> "RowFunction":
         """The same for the scatter under squared sampling weights, which is the meat of a sandwich."""
-        return self.compact if self.data.weights is None else self._reduced(attrgetter("squared"))
+        return self.compact if self.data.weights is None else self._stand_ins[1] or self
 
-    def _reduced(self, choose: Callable[[Any], Data | None]) -> "RowFunction":
-        if self.is_small or self.reduction is None or self.reduction.cancels or not (data := choose(self.reduction)):
-            return self
-        return RowFunction(self.traced._replace(program=self.program.variant(reduction.from_features)), data)
+    @cached_property
+    def _stand_ins(self) -> Sequence["RowFunction | None"]:
+        """Never the function itself: that cycle would keep its rows alive after the fit is dropped."""
+        if self.is_small or self.reduction is None or self.reduction.cancels:
+            return None, None
+        traced = self.traced._replace(program=self.program.variant(reduction.from_features))
+        return [RowFunction(traced, data) if data else None for data in (self.reduction.data, self.reduction.squared)]
 
     def subsample(self) -> "RowFunction | None":
         """The function on rows spread over all the data, if there are enough for that to pay."""

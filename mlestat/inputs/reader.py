@@ -5,8 +5,9 @@ So no result depends on where the batches end. Rows are copied wherever the sour
 
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ _Labels = tuple[np.ndarray, np.ndarray]  # and which are missing
 _PART_ELEMENTS, _PART_ROWS = 1 << 22, 1 << 17
 _SAME_ROWS = "Each call of a stream's function must start afresh, and give the same rows in the same order."
 
+_idle_threads: SimpleQueue[ThreadPoolExecutor] = SimpleQueue()
+
 
 class Request(NamedTuple):
     """The columns that a pass needs, by position."""
@@ -34,8 +37,11 @@ class Request(NamedTuple):
 
 class Reader:
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._thread = stream, _new_thread()
-        self.example, self._begun = self._thread.submit(stream._peek).result()
+        self._stream, thread = stream, _take_thread()
+        self.example, batches = thread.submit(stream._peek).result()
+        self._begun = None if batches is None else (batches, thread)
+        if batches is None:
+            _idle_threads.put(thread)
         self._part_rows: int | None = None
         self._length: int | None = None
         self._digests: dict[Hashable, int] = {}
@@ -46,14 +52,17 @@ class Reader:
             width = sum(math.prod(headings[i].row_shape) for i in request.numbers)
             self._part_rows = min(1 << (_PART_ELEMENTS // max(width, 1) | 1).bit_length() - 1, _PART_ROWS)
         names = [headings[i].name for i in sorted({*request.numbers, *request.labels})]
-        batches, thread = self._begun or self._stream._read(names, self._part_rows), self._thread
-        self._begun, self._thread, self.example = None, _new_thread(), None
+        batches, thread = self._begun or (self._stream._read(names, self._part_rows), _take_thread())
+        self._begun, self.example = None, None
         drafts = self._cut(batches, _Draft(headings, request, 0, self._part_rows))
-        with thread:
-            coming = thread.submit(next, drafts, None)
+        coming = thread.submit(next, drafts, None)
+        try:
             while (draft := coming.result()) is not None:
                 coming = thread.submit(next, drafts, None)
                 yield self._verified(draft.finish(blank), request)
+        finally:
+            wait([coming])
+            _idle_threads.put(thread)
 
     def _cut(self, batches: Iterator[Batch], draft: "_Draft") -> Iterator["_Draft"]:
         for _, columns in batches:
@@ -136,6 +145,9 @@ def _digest(labels: np.ma.MaskedArray) -> int:
     return hash(present.astype(float).tobytes() if present.dtype.kind in "biuf" else tuple(present.tolist()))
 
 
-def _new_thread() -> ThreadPoolExecutor:
-    """One thread for a whole pass, as database cursors require. It starts at first use."""
-    return ThreadPoolExecutor(1, thread_name_prefix="mlestat-reader")
+def _take_thread() -> ThreadPoolExecutor:
+    """One thread for a whole pass, as database cursors require. Each new one would strand memory in malloc."""
+    try:
+        return _idle_threads.get_nowait()
+    except Empty:
+        return ThreadPoolExecutor(1, thread_name_prefix="mlestat-reader")
