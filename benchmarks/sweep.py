@@ -68,11 +68,8 @@ def expected_count(beta, row):
 
 
 def ours(result):
-    return np.hstack([np.ravel(leaf) for leaf in _leaves(result.params)]), np.hstack(_leaves(result.se))
-
-
-def _leaves(tree):
-    return list(tree.values()) if isinstance(tree, dict) else [tree]
+    trees = (result.params, result.se)
+    return [np.hstack(list(tree.values())) if isinstance(tree, dict) else np.ravel(tree) for tree in trees]
 
 
 def theirs(result):
@@ -167,13 +164,14 @@ def peer_instrumented(data):
     return result.params, result.std_errors
 
 
-def gamma_moments(data):
-    mean = lambda p: jnp.array([p[0] * p[1], p[0] * (p[0] + 1) * p[1] ** 2])
+def weibull_moments(data):
+    powers = np.array([1.0, 2.0])
+    mean = lambda p: p[1] ** powers * jnp.exp(jax.scipy.special.gammaln(1 + powers / p[0]))
     return ours(ml.moments(lambda y: jnp.array([y, y**2]), mean, data["amount"], ml.positive(np.ones(2))))
 
 
-def peer_gamma_moments(data):
-    return np.array(scipy.stats.gamma.fit(data["amount"], floc=0, method="MM"))[[0, 2]], np.nan
+def peer_weibull(data, method):
+    return np.array(scipy.stats.weibull_min.fit(data["amount"], floc=0, method=method))[[0, 2]], np.nan
 
 
 def grouped(data):
@@ -235,10 +233,10 @@ FEATURES = {
     "average": (marginal_effects, peer_marginal_effects),
     "predict": (lambda d: ours(finished(d).predict(expected_count, d)), peer_predictions),
     "gmm": (instrumented, peer_instrumented),
-    "moments": (gamma_moments, peer_gamma_moments),
+    "moments": (weibull_moments, lambda d: peer_weibull(d, "MM")),
     "family": (
         lambda d: ours(ml.families.weibull.fit(d["amount"])),
-        lambda d: (np.array(scipy.stats.weibull_min.fit(d["amount"], floc=0))[[0, 2]], np.nan),
+        lambda d: peer_weibull(d, "MLE"),
     ),
     "by": (grouped, peer_grouped),
     "bootstrap": (bootstrapped, peer_bootstrapped),

@@ -31,7 +31,7 @@ class Variance(NamedTuple):
 
     @property
     def diagonal(self) -> Array:
-        return namespace(self.basis, self.meat.matrix).sum((self.basis @ self.meat.matrix) * self.basis, axis=-1)
+        return namespace(self.basis, self.meat.matrix).einsum("...j,...j", self.basis @ self.meat.matrix, self.basis)
 
 
 class Covariance:

@@ -77,8 +77,10 @@ class RowVectors:
 def add_rows(total: Array, codes: Array, block: Array) -> Array:
     """`total`, which may be overwritten, with each row of the block added to the row that its code names."""
     if namespace(total, codes, block) is np and block.size < _WORTH_COMPILING:
-        np.add.at(total, codes, block)
-        return total
+        places = codes[:, None] * block.shape[1] + np.arange(block.shape[1])  # only a flat add.at is quick
+        flat = total.ravel()
+        np.add.at(flat, places.ravel(), block.ravel())
+        return flat.reshape(total.shape)
     return _scatter(total, codes, block)
 
 

@@ -17,7 +17,8 @@ class RowSum(Criterion):
     function: RowFunction
 
     def __post_init__(self) -> None:
-        self.rows, self.is_streamed = self.function.data.nobs, self.function.data.is_streamed
+        self.rows = self.function.data.nobs
+        self.has_flat_cost = self.function.data.is_streamed or self.function.is_small
 
     def evaluate(self, natural: Array) -> Evaluation:
         (value, magnitude), gradient, hessian = self.function.derivatives(kernels.hessian, natural)
@@ -56,7 +57,7 @@ class Total(Criterion):
     name = "penalised log-likelihood"
 
     def __post_init__(self) -> None:
-        self.rows, self.is_streamed = self.likelihood.rows, self.likelihood.is_streamed
+        self.rows, self.has_flat_cost = self.likelihood.rows, self.likelihood.has_flat_cost
 
     def evaluate(self, natural: Array) -> Evaluation:
         return self._add(self.likelihood.evaluate(natural), self.bonus.evaluate(natural))

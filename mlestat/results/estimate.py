@@ -185,7 +185,7 @@ class Estimate:
         """NaN where a variance is negative by more than rounding, as a multiway one can be."""
         variances = self._variance.diagonal
         xp = namespace(variances)
-        sizes = xp.sum(self._basis**2, axis=-1) * xp.max(xp.abs(self._meat), axis=(-2, -1))[..., None]
+        sizes = xp.einsum("...j,...j", self._basis, self._basis) * xp.max(xp.abs(self._meat), axis=(-2, -1))[..., None]
         errors = xp.sqrt(xp.where(variances <= 0, 1.0, variances))
         errors = xp.where(variances < -1e-12 * sizes, np.nan, xp.where(variances <= 0, 0.0, errors))
         return xp.where(self._description.held, 0.0, errors)

@@ -82,7 +82,7 @@ def climb_from_subsample(objective: Objective, start: Array, strategy: Strategy)
     unit, share = rough.state.unit, criterion.rows / objective.criterion.rows
     guide = rough.state.curvature._replace(root=rough.state.curvature.root * np.sqrt(share))
     point, steps, drift = rough.state.point, 0, np.inf
-    if guide.is_definite and objective.criterion.is_streamed:  # every pass costs a read, so each takes the Hessian
+    if guide.is_definite and objective.criterion.has_flat_cost:
         point = newton.finish(rough.state)
     elif guide.is_definite:
         enough = max(strategy.tolerance, _CLOSE**2 * objective.criterion.rows / 2) * unit

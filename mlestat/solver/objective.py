@@ -18,7 +18,7 @@ class Criterion(ABC):
 
     name = "log-likelihood"
     rows: Array = 1
-    is_streamed = False  # whether a pass costs about the same with any derivatives
+    has_flat_cost = False  # whether a pass costs about the same with any derivatives
     unit: float | None = None  # a change that matters, where that is known and need not be judged from the values
 
     @abstractmethod
