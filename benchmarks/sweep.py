@@ -37,6 +37,7 @@ def simulate(random, rows):
         "event": 1.0 * (random.exponential(size=rows) < mean / 2),
         "count": 1.0 * random.poisson(mean * random.gamma(2, 0.5, rows)),
         "amount": mean * random.gamma(3, 1 / 3, rows),
+        "share": random.beta(2, 5, rows),
         "level": random.integers(4, size=rows),
         "unit": random.integers(rows // 100 + 1, size=rows),
         "firm": random.integers(rows // 8, size=rows),
@@ -164,14 +165,13 @@ def peer_instrumented(data):
     return result.params, result.std_errors
 
 
-def weibull_moments(data):
-    powers = np.array([1.0, 2.0])
-    mean = lambda p: p[1] ** powers * jnp.exp(jax.scipy.special.gammaln(1 + powers / p[0]))
-    return ours(ml.moments(lambda y: jnp.array([y, y**2]), mean, data["amount"], ml.positive(np.ones(2))))
+def beta_moments(data):
+    mean = lambda p: jnp.cumprod((p[0] + np.arange(2)) / (p.sum() + np.arange(2)))
+    return ours(ml.moments(lambda y: jnp.array([y, y**2]), mean, data["share"], ml.positive(np.ones(2))))
 
 
-def peer_weibull(data, method):
-    return np.array(scipy.stats.weibull_min.fit(data["amount"], floc=0, method=method))[[0, 2]], np.nan
+def peer_beta_moments(data):
+    return scipy.stats.beta.fit(data["share"], floc=0, fscale=1, method="MM")[:2], np.nan
 
 
 def grouped(data):
@@ -233,10 +233,10 @@ FEATURES = {
     "average": (marginal_effects, peer_marginal_effects),
     "predict": (lambda d: ours(finished(d).predict(expected_count, d)), peer_predictions),
     "gmm": (instrumented, peer_instrumented),
-    "moments": (weibull_moments, lambda d: peer_weibull(d, "MM")),
+    "moments": (beta_moments, peer_beta_moments),
     "family": (
         lambda d: ours(ml.families.weibull.fit(d["amount"])),
-        lambda d: peer_weibull(d, "MLE"),
+        lambda d: (scipy.stats.weibull_min.fit(d["amount"], floc=0)[::2], np.nan),
     ),
     "by": (grouped, peer_grouped),
     "bootstrap": (bootstrapped, peer_bootstrapped),
