@@ -4,7 +4,6 @@ Where there are two branches, each gets a harmless argument when it is not taken
 """
 
 import math
-from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 
@@ -16,15 +15,11 @@ _LOG1P = [(-1) ** j / (j + 1) for j in range(19)]
 _EXPM1 = [1 / math.factorial(j + 1) for j in range(12)]
 
 
-def with_series(x: Array, exact: Callable[[Array], Array], series: Sequence[float], radius: float = _NEAR) -> Array:
-    """A function that is smooth at zero, although its `exact` formula is 0/0 there."""
-    near = jnp.abs(x) < radius
-    return jnp.where(near, horner(series, jnp.where(near, x, 0.0)), exact(jnp.where(near, radius, x)))
-
-
 def expm1_ratio(x: Array) -> Array:
-    """(exp(x) - 1) / x."""
-    return with_series(x, lambda x: (jnp.exp(x) - 1) / x, _EXPM1)
+    """(exp(x) - 1) / x, which is one at zero."""
+    near = jnp.abs(x) < _NEAR
+    far = jnp.where(near, 1.0, x)
+    return jnp.where(near, horner(_EXPM1, jnp.where(near, x, 0.0)), (jnp.exp(far) - 1) / far)
 
 
 def scaled_log1p(rate: Array, x: Array) -> Array:

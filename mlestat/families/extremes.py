@@ -14,11 +14,13 @@ from mlestat import special
 from mlestat.families.builtin import BuiltIn
 from mlestat.families.continuous import standardised
 from mlestat.families.domains import NOT_NEGATIVE, REAL, Params
-from mlestat.families.elementary import expm1_ratio, log_one_minus_exp, scaled_log1p, with_series
+from mlestat.families.elementary import expm1_ratio, log_one_minus_exp, scaled_log1p
 from mlestat.families.forms import Formula, Moments, Plain, Sample, central, heavy_tail
 from mlestat.inputs.constraints import bounded, positive
 from mlestat.numerics.arrays import Array
 
+_ORDERS, _DIFFERENCES = np.array([1.0, 2, 3]), np.array([[1.0, 0, 0], [-2, 1, 0], [3, -3, 1]])
+_SERIES_BELOW = 0.05
 _GUMBEL_SD = math.pi / math.sqrt(6)
 _GUMBEL_MEDIAN, _GUMBEL_SPREAD = -math.log(math.log(2)), math.log(math.log(4) / math.log(4 / 3))
 
@@ -74,7 +76,6 @@ def _gev_start(sample: Sample) -> Params:
     return {"loc": loc, "scale": _covering(sample, loc, scale), "shape": 0.0}
 
 
-@cache
 def _zeta(power: int) -> float:
     """Euler's constant takes the place of the pole at 1, as it does in the series of log-gamma."""
     if power == 1:
@@ -84,18 +85,25 @@ def _zeta(power: int) -> float:
     return math.fsum(np.arange(1, last) ** -power) + rest
 
 
-def _gumbel_cumulant(shape: Array, order: int) -> Array:
-    """A forward difference of gammaln(1 - s) at zero, with a step of `shape`, over the step to that power."""
-    signs = {j: (-1) ** (order - j) * math.comb(order, j) for j in range(1, order + 1)}
-    exact = lambda step: sum(sign * special.gammaln(1 - j * step) for j, sign in signs.items()) / step**order
-    series = [_zeta(k) / k * sum(sign * j**k for j, sign in signs.items()) for k in range(order, order + 22)]
-    return with_series(shape, exact, series, radius=0.05)
+@cache
+def _difference_series() -> np.ndarray:
+    """Row k holds the coefficients of shape ** k in `_differences`."""
+    term = lambda power, weights: _zeta(power) / power * weights @ _ORDERS**power
+    return np.array([[term(k + order, row) for order, row in enumerate(_DIFFERENCES, 1)] for k in range(22)])
+
+
+def _differences(shape: Array) -> Array:
+    """Three forward differences of gammaln(1 - s) at zero, with a step of `shape`, each over that power of the step."""
+    near = jnp.abs(shape) < _SERIES_BELOW
+    step = jnp.where(near, _SERIES_BELOW, shape)
+    exact = _DIFFERENCES @ special.gammaln(1 - _ORDERS * step) / jnp.stack([step, step**2, step**3])
+    return jnp.where(near, jnp.polyval(_difference_series()[::-1], jnp.where(near, shape, 0.0), unroll=1), exact)
 
 
 def _gev_moments(p: Params) -> tuple[Array, Array, Array]:
     """With the powers of the shape that would cancel taken out."""
     shape = p["shape"]
-    first, second, third = (_gumbel_cumulant(shape, order) for order in (1, 2, 3))
+    first, second, third = _differences(shape)
     unit, variance = p["scale"] * jnp.exp(shape * first), second * expm1_ratio(shape**2 * second)
     ratio = 1 + shape**2 * variance
     skew = ratio**3 * third * expm1_ratio(shape**3 * third) + shape * variance**2 * (ratio + 2)
