@@ -145,7 +145,7 @@ class Parameters:
 
     def jacobian(self, free: Array) -> Array:
         """The derivative of each element by each coordinate."""
-        return self.derivatives(free, np.zeros(self.values.size))[0]
+        return np.eye(self.size) if self._is_identity else self.derivatives(free, np.zeros(self.values.size))[0]
 
     def derivatives(self, free: Array, gradient: Array) -> tuple[Array, Array]:
         """The Jacobian, and what the bending of the coordinates adds to a Hessian with this natural gradient."""
