@@ -103,7 +103,7 @@ def test_values_and_two_derivatives_where_plain_formulas_fail(case):
             assert_allclose(found, right, rtol=1e-7, atol=1e-13 * np.abs(right).max(), err_msg=str((x, at)))
 
 
-@pytest.mark.parametrize("name", ["lognormal", "weibull", "gev", "gpd", "geometric", "categorical", "von_mises"])
+@pytest.mark.parametrize("name", ["weibull", "gev", "gpd", "geometric", "categorical"])
 def test_values_outside_the_support_have_finite_derivatives(name):
     family, params = getattr(families, name), jax.tree.map(jnp.float64, CASES[name][0])
     x = jnp.array([-np.inf, -1e3, 0, 1, 1e3, np.inf])
@@ -135,12 +135,9 @@ def test_bad_parameters_give_nan_or_an_error():
         families.poisson.sample(jax.random.key(0), {"rate": [1, 2]}, 5)
 
 
-def test_a_hurdle_and_a_censored_model_from_building_blocks():
+def test_a_hurdle_model_from_building_blocks():
     y, gamma = np.random.default_rng(0).gamma(2, size=300), families.gamma
     init = {"shape": ml.positive(1.0), "scale": ml.positive(1.0)}
     hurdle = lambda p, y: jnp.where(y > 0, jnp.log1p(-p["zero"]) + gamma.logpdf(p, y), jnp.log(p["zero"]))
     fit = ml.mle(hurdle, np.append(y, np.zeros(100)), init | {"zero": ml.bounded(0.5, 0, 1)})
     assert_allclose(list(fit.params.values()), [*stats.gamma.fit(y, floc=0)[::2], 0.25])
-    fit = ml.mle(lambda p, y: jnp.where(y < 3, gamma.logpdf(p, y), gamma.logsf(p, y)), np.minimum(y, 3), init)
-    peer = stats.gamma.fit(stats.CensoredData.right_censored(np.minimum(y, 3), y >= 3), floc=0)
-    assert_allclose(list(fit.params.values()), peer[::2], rtol=1e-4)

@@ -56,7 +56,7 @@ def test_shares_and_covariances_have_closed_forms():
     shares, fit = np.bincount(x) / x.size, families.categorical.fit(pd.Series(list("abc"), dtype="category")[x])
     assert_allclose(fit.cov, (np.diag(shares) - np.outer(shares, shares)) / x.size)
     x = draw("multivariate_normal") + np.array([1e9, 0])
-    fit, cov = families.multivariate_normal.fit(pd.DataFrame(x).to_numpy()), np.cov((x - [1e9, 0]).T, bias=True)
+    fit, cov = families.multivariate_normal.fit(pd.DataFrame(x)), np.cov((x - [1e9, 0]).T, bias=True)
     assert_allclose(fit.params["cov"], cov, rtol=1e-10)
     assert_allclose(fit.se["cov"] ** 2, (np.outer(cov.diagonal(), cov.diagonal()) + cov**2) / len(x))
 
@@ -85,6 +85,11 @@ def test_a_normal_far_from_zero(method):
     fit, gaps = families.normal.fit(x, method=method), x - 1e9
     assert_allclose(fit.params["mean"], 1e9 + gaps.mean(), rtol=3e-16)
     assert_allclose([fit.params["sd"], fit.se["mean"]], gaps.std() * np.array([1, x.size**-0.5]), rtol=1e-7)
+
+
+def test_a_log_likelihood_of_zero_is_no_small_unit():
+    fit = families.normal.fit((X - X.mean()) / X.std() / np.sqrt(2 * np.pi * np.e), {"sd": 3})
+    assert_allclose([fit.loglik, fit.params["sd"]], [0, (2 * np.pi * np.e) ** -0.5], atol=1e-10)
 
 
 def test_units_do_not_matter():
@@ -118,6 +123,8 @@ def test_field_cases():
         ("bernoulli", [True, True], "boundary"),
         ("categorical", [0, 2, 2], "boundary"),
         ("normal", [3.1, 3.1, 3.1], "no_maximum"),
+        ("gamma", np.full(50, 3.1), "no_maximum"),
+        ("gamma", draw("gamma", shape=1e13), "no_maximum"),
         ("exponential", [0.0, 0.0], "no_maximum"),
         ("student_t", np.linspace(0, 1, 50), "no_maximum"),
     ],

@@ -92,6 +92,7 @@ def test_means_cumulants_and_divergence():
 
 def test_what_has_no_answer():
     assert POISSON.fit(np.zeros(50), strict=False).status == "no_maximum"
+    assert NORMAL.fit([2, 2, 2], strict=False).status == "no_maximum"
     twice = ml.ExponentialFamily(lambda x: (x, 2 * x), lambda eta: jnp.exp(eta[0] + 2 * eta[1]))
     fit = twice.fit(draw("poisson"), strict=False)
     assert (fit.status, fit.culprits) == ("not_identified", ("theta[0]", "theta[1]"))
@@ -108,13 +109,14 @@ def test_what_has_no_answer():
 
 @pytest.mark.parametrize("mean", [1e2, 1e4, 1e5, 1e6])
 def test_raw_squares_are_accurate_or_refused(mean):
-    x = mean + draw("normal", 10_000, sd=1)
+    x = mean + draw("normal", 1_000_000, sd=1)
     try:
         fit = NORMAL.fit(x)
-    except ml.InputError as error:
-        assert mean > 1e4 and "Rounding" in str(error)
+    except (ml.InputError, ml.EstimationError) as error:
+        assert mean > 1e5 and "ounding h" in str(error)
     else:
         assert_allclose(-1 / (2 * fit.params[1]), x.var(), rtol=1e-4)
+        assert_allclose(fit.se[1], x.size**-0.5 / 2**0.5 / x.var(), rtol=1e-3)
 
 
 def test_bounds_and_divergences_of_any_density():

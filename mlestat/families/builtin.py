@@ -169,23 +169,25 @@ class BuiltIn(Family):
             return super()._trace(model, data, by_likelihood)
         columns = tuple((column.shape[1:], column.dtype, column.is_coded) for column in data.columns)
         trials = self.trials and float(model.known[self.trials])
-        slot = _traces((self, by_likelihood, model.parameters.layout, model.position, trials, data.outline, columns))
+        slot = _traces((self, by_likelihood, model.parameters.layout, model.positions, trials, data.outline, columns))
         if not slot:
             slot.append(super()._trace(model, data, by_likelihood))
         return slot[0]
 
     def _model(self, data: Data, positions: Sequence[int], init: Any, fixed: Any, by_likelihood: bool) -> Model:
         wanted = "a vector" if self.domain.axes else "a number"
-        column = data.columns[position := only_column(data, positions, wanted)]
-        if len(column.shape) != 1 + self.domain.axes:
+        is_table = self.domain.axes and len(positions) > 1 and all(len(data.columns[i].shape) == 1 for i in positions)
+        column = data.columns[positions[0] if is_table else only_column(data, positions, wanted)]
+        shape = (len(positions),) if is_table else column.shape[1:]
+        if len(shape) != self.domain.axes:
             raise InputError(
                 f"The {self.name} family needs {wanted} in each row, but the rows of {column.name!r} have the shape "
-                f"{column.shape[1:]}."
+                f"{shape}."
             )
         for option, given in (("init", init), ("fixed", fixed)):
             if not isinstance(given, Mapping | None):
                 raise InputError(f"{option} must be a dict with some of {listing(list(self._limits(1)))}.")
-        init, size = init or {}, column.shape[-1] if self.domain.axes else 1
+        init, size = init or {}, math.prod(shape)
         if callable(self.defaults) and not self.domain.axes:
             size = _count_categories(data, column, {**init, **(fixed or {})}.get("p"))
         limits = self._limits(size) | ({} if by_likelihood else dict(self.moments.limits))
@@ -197,7 +199,7 @@ class BuiltIn(Family):
                 raise InputError(f'Give the number of trials, a whole number, as in fixed={{"{self.trials}": 10}}.')
         started = np.concatenate([np.full(math.prod(leaf.shape), leaf.name in init) for leaf in layout.leaves])
         contains, support = partial(self.domain.contains, values), f"{self._role} takes {self.domain.text}."
-        return Model(self, self._form(size), parameters, started, position, contains, support)
+        return Model(self, self._form(size), parameters, started, tuple(positions), contains, support)
 
 
 @lru_cache(maxsize=_MOST_TRACES)

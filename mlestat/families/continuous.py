@@ -102,6 +102,7 @@ gamma = BuiltIn(
         statistic=lambda x: (x, jnp.log(x)),
         kernel=_gamma_kernel,
         start=_gamma_start,
+        size=lambda p, t: p["shape"] * (1 + abs(t[1]) + abs(np.log(p["scale"]))),
         expected=lambda p: (p["shape"] * p["scale"], special.digamma(p["shape"]) + jnp.log(p["scale"])),
     ),
     Moments(central(lambda p: (p["shape"] * p["scale"], p["shape"] * p["scale"] ** 2))),
@@ -129,6 +130,7 @@ beta = BuiltIn(
     Sufficient(
         statistic=lambda x: (jnp.log(x), jnp.log1p(-x)),
         kernel=lambda p, t: (p["a"] - 1) * t[0] + (p["b"] - 1) * t[1] - special.betaln(p["a"], p["b"]),
+        size=lambda p, t: -p["a"] * t[0] - p["b"] * t[1],
         start=lambda t, *_: dict(zip("ab", shapes_from_logs(namespace(*t).stack(t)))),
         expected=lambda p: tuple(special.digamma(p[name]) - special.digamma(p["a"] + p["b"]) for name in "ab"),
     ),

@@ -81,7 +81,7 @@ class Family(ABC):
         # A finite summary shows that every row is in the support.
         if not rows.is_traced and (by is not None or problem.summary is None):
             model.refuse_outside(function)
-            if pooling is not None and pooling.form.may_cancel:
+            if pooling is not None and pooling.form.is_users:
                 pooling.refuse_not_finite(function)
         if not rows.is_traced and by is None:
             model.parameters.start = problem.start()  # later searches fall back on it, so it needs the data's scale

@@ -61,7 +61,8 @@ class Sufficient:
     expected: Callable[[Any], Any]  # the statistic's mean under the model, and for a spread its covariance too
     log_base: Formula | None = None
     spread: Formula | None = None
-    may_cancel: bool = False  # a user's statistic, which must be checked for that
+    size: Formula | None = None  # of the kernel's terms, in NumPy, where they can be far larger than their sum
+    is_users: bool = False  # so that its statistic must be checked
 
     def log_density(self, params: Any, x: Any) -> Array:
         value = self.kernel(params, self.statistic(x))

@@ -12,6 +12,7 @@ from mlestat.engine.rows import RowFunction
 from mlestat.errors import InputError
 from mlestat.families.domains import Params
 from mlestat.families.forms import Formula, Plain, Sample, Sufficient
+from mlestat.inputs.layout import listing
 from mlestat.inputs.parameters import Parameters
 from mlestat.inputs.trees import flatten
 from mlestat.numerics.arrays import Array, namespace
@@ -27,13 +28,13 @@ class Model:
     form: Plain | Sufficient
     parameters: Parameters
     started: np.ndarray  # which elements the user has given a start
-    position: int | None  # of the column that holds the values, or None if a value is the whole row
+    positions: tuple[int, ...] | None  # of the columns that make up a value, or None if that is the row as it comes
     contains: Callable[[Array], Array] | None
     support: str  # in words
 
     @property
     def key(self) -> Hashable:
-        return self.family, self.position, self.started.tobytes(), self.parameters.values.tobytes()
+        return self.family, self.positions, self.started.tobytes(), self.parameters.values.tobytes()
 
     @property
     def is_known(self) -> np.ndarray:
@@ -51,14 +52,14 @@ class Model:
         return {leaf.name: given[span].reshape(leaf.shape)[()] for leaf, span in leaves if is_known[span].all()}
 
     @staticmethod
-    def value_in(row: Any, position: int | None) -> Any:
-        return row if position is None else flatten(row, "data")[2][position]
+    def value_in(row: Any, positions: tuple[int, ...] | None) -> Any:
+        return row if positions is None else _joined(flatten(row, "data")[2], positions)
 
     def of_row(self, formula: Formula) -> Formula:
         """A function of the parameters and a value, as one of a row. It is NaN outside the support."""
 
         def apply(params: Any, row: Any) -> Array:
-            x = self.value_in(row, self.position)
+            x = self.value_in(row, self.positions)
             result = formula(params, x)
             return result if self.contains is None else result + jnp.where(self.contains(x), 0.0, jnp.nan)
 
@@ -68,12 +69,12 @@ class Model:
         """On a stream this is the first read, which the fit would need anyway."""
 
         def check(part: RowFunction) -> None:
-            assert self.contains is not None and self.position is not None
-            column = part.data.columns[self.position]
-            values = part.data.select(column.values)
+            assert self.contains is not None and self.positions is not None
+            values = _joined(part.kept_columns(), self.positions)
             if (outside := ~np.asarray(self.contains(values))).any():
+                names = listing([repr(part.data.columns[i].name) for i in self.positions])
                 raise InputError(
-                    f"Column {column.name!r} is outside the support in {part.data.describe_rows(outside)}, first "
+                    f"The value of {names} is outside the support in {part.data.describe_rows(outside)}, first "
                     f"with {np.asarray(values[np.argmax(outside)]).tolist()}. {self.support}"
                 )
 
@@ -81,8 +82,9 @@ class Model:
             function.data.gather(lambda: len(list(map(check, function.parts()))), "support")
 
     def sample(self, function: RowFunction) -> Sample:
-        assert isinstance(self.form, Plain) and self.position is not None
-        read = lambda part: (part.kept_columns()[self.position], np.ones(part.data.rows) * part.data.factors)
+        positions = self.positions
+        assert isinstance(self.form, Plain) and positions is not None
+        read = lambda part: (_joined(part.kept_columns(), positions), np.ones(part.data.rows) * part.data.factors)
         known = self.known
         pieces: list[tuple[Array, ...]] = []
         if function.data.is_traced:
@@ -100,3 +102,9 @@ class Model:
         xp, named = namespace(*leaves, self.given), dict(zip(names, leaves))
         natural = xp.concatenate([xp.ravel(named[leaf.name]) for leaf in parameters.layout.leaves])
         return parameters.place(xp.where(self.is_known, self.given, natural))
+
+
+def _joined(columns: Any, positions: tuple[int, ...]) -> Array:
+    """Several columns are the elements of a vector."""
+    arrays = [columns[position] for position in positions]
+    return arrays[0] if len(arrays) == 1 else namespace(*arrays).stack(arrays, axis=-1)

@@ -67,6 +67,7 @@ dirichlet = BuiltIn(
     Sufficient(
         statistic=jnp.log,
         kernel=_dirichlet,
+        size=lambda p, t: p["alpha"].sum() * np.log1p(p["alpha"].sum()) - p["alpha"] @ t,
         start=lambda t, *_: {"alpha": shapes_from_logs(t)},
         expected=lambda p: special.digamma(p["alpha"]) - special.digamma(p["alpha"].sum()),
     ),

@@ -170,7 +170,7 @@ class ExponentialFamily(Family):
         return lambda eta, x: self._statistic(x).ravel() - self.mean(eta).ravel()
 
     def _model(self, data: Data, positions: Sequence[int], init: Any, fixed: Any, by_likelihood: bool) -> Model:
-        support, position = self.support, None
+        support, is_bare = self.support, self.support is not None
         if support is not None:
             position = only_column(data, positions, f"a point of {support}")
             if (shape := data.columns[position].shape[1:]) != support.shape:
@@ -178,8 +178,9 @@ class ExponentialFamily(Family):
         elif len(positions) == 1:
             with suppress(Exception):  # a statistic that picks its column by name takes the whole row
                 jax.eval_shape(self._statistic, jax.ShapeDtypeStruct(data.columns[positions[0]].shape[1:], float))
-                position = positions[0]
-        statistic = lambda _, row: self._statistic(Model.value_in(row, position))
+                is_bare = True
+        chosen = tuple(positions) if is_bare else None
+        statistic = lambda _, row: self._statistic(Model.value_in(row, chosen))
         shape = trace(statistic, Parameters(0.0).layout, data, "statistic").result.leaves[0].shape
         if init is not None:
             start = init.value if isinstance(init, Constrained) else init
@@ -193,10 +194,11 @@ class ExponentialFamily(Family):
             start=lambda mean, *_: self._start(namespace(mean).reshape(mean, shape)),
             expected=self.mean,
             log_base=None if self.log_base is None else lambda _, x: self._log_base(x),
-            may_cancel=True,
+            size=lambda eta, mean: np.abs(np.ravel(eta)) @ np.abs(np.ravel(mean)),
+            is_users=True,
         )
         started, contains = np.full(math.prod(shape), init is not None), None if support is None else support.contains
-        return Model(self, form, parameters, started, position, contains, f"The family lives on {support}.")
+        return Model(self, form, parameters, started, chosen, contains, f"The family lives on {support}.")
 
 
 def _one_number(value: Array, role: str) -> Array:

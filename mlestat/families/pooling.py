@@ -1,5 +1,6 @@
 """An exponential family needs only the mean of its statistic, so its fit is that of a single, pooled row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,13 +11,15 @@ from mlestat.engine import kernels, reduction
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.tracing import Trace, flatten_result, trace
 from mlestat.errors import InputError
+from mlestat.estimators.criteria import RowSum
 from mlestat.families.forms import Sufficient
 from mlestat.families.model import Model
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout
 from mlestat.numerics.arrays import EPSILON, Array, namespace
+from mlestat.solver.newton import Evaluation
 
-_NOISE = 1e-6  # the most rounding that a user's log base measure may carry
+LARGEST_TERMS = 1e-5 / EPSILON  # of one row's log-density; beyond this, rounding reaches an estimate's fifth digit
 
 
 class Summary(NamedTuple):
@@ -59,7 +62,7 @@ class Pooling:
             values, shares = features.collect(kernels.values, anywhere), jnp.ones(data.rows) * data.factors / data.nobs
             mean = values[0] + shares @ (values - values[0])
             covariance = ((values - mean).T * shares) @ (values - mean) if form.spread else covariance
-        elif form.spread or form.may_cancel or data.is_streamed:
+        elif form.spread or form.is_users or data.is_streamed:
             mean, covariance = reduction.mean_and_covariance(features)
         else:
             mean = features.sum(_total, anywhere) / data.nobs
@@ -68,8 +71,8 @@ class Pooling:
             return summary
         if not (np.isfinite(mean).all() and np.isfinite(covariance).all()):
             return None
-        if form.may_cancel and (
-            reduction.cancels(summary.mean, covariance[:size, :size]) or EPSILON * abs(summary.base) > _NOISE
+        if form.is_users and (
+            reduction.cancels(summary.mean, covariance[:size, :size]) or abs(summary.base) > LARGEST_TERMS
         ):
             raise InputError(reduction.CANCELLATION)
         return summary
@@ -94,10 +97,26 @@ class Pooling:
         mean, covariance = self.form.expected(params) if self.form.spread else (self.form.expected(params), 0.0)
         return Summary(flatten_result(mean, "mean")[0].ravel(), jnp.atleast_2d(covariance), jnp.zeros(()))
 
-    def function(self, summary: Summary, data: Data) -> RowFunction:
-        """It has the same sum as the log-density has over the rows."""
-        row = replace(_row(summary), is_traced=data.is_traced)
-        return RowFunction(self.pooled, row.with_factors(namespace(data.nobs).full(1, data.nobs, float), None))
+    def function(self, summary: Summary, nobs: Array, is_traced: bool) -> RowFunction:
+        """It has the same sum as the log-density has over so many rows."""
+        row = replace(_row(summary), is_traced=is_traced)
+        return RowFunction(self.pooled, row.with_factors(namespace(nobs).full(1, nobs, float), None))
+
+
+@dataclass
+class PooledSum(RowSum):
+    """One row cannot show how large the terms behind its value are, which the solver needs to allow for rounding."""
+
+    size: Callable[[Array], Array]
+
+    def evaluate(self, natural: Array) -> Evaluation:
+        return self._sized(super().evaluate(natural), natural)
+
+    def along(self, natural: Array, directions: Array) -> Evaluation:
+        return self._sized(super().along(natural, directions), natural)
+
+    def _sized(self, evaluation: Evaluation, natural: Array) -> Evaluation:
+        return evaluation._replace(magnitude=evaluation.magnitude + self.rows * self.size(natural))
 
 
 def _total(rows: kernels.Rows, parameters: Array) -> Array:

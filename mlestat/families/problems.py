@@ -1,7 +1,7 @@
 """A family's fit by each method, as a problem that takes its start from whichever rows it is put on."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,11 +17,13 @@ from mlestat.estimators.likelihood import Likelihood
 from mlestat.families.densities import fisher_information
 from mlestat.families.forms import Plain
 from mlestat.families.model import Model
-from mlestat.families.pooling import Pooling, Summary
+from mlestat.families.pooling import LARGEST_TERMS, PooledSum, Pooling, Summary
 from mlestat.fitting.problem import Problem
 from mlestat.inputs.trees import flatten
 from mlestat.numerics.arrays import Array, namespace
-from mlestat.solver.objective import Criterion
+from mlestat.solver import search
+from mlestat.solver.objective import Criterion, Objective
+from mlestat.solver.outcome import Cause, Outcome
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +69,9 @@ class FamilyProblem(Problem):
 
         def simulate(key: Array, params: Any, row: Any) -> Any:
             outline, _, values = flatten(row, "data")
-            drawn = self.family.sample(key, params)
-            return outline.build([drawn if i == self.own.position else value for i, value in enumerate(values)])
+            positions, drawn = self.own.positions or (), self.family.sample(key, params)
+            new = dict(zip(positions, drawn if len(positions) > 1 else [drawn]))
+            return outline.build([new.get(i, value) for i, value in enumerate(values)])
 
         return simulate if hasattr(self.family, "sample") else None
 
@@ -86,7 +89,27 @@ class FamilyLikelihood(FamilyProblem, Likelihood):
     def _criterion(self) -> Criterion:
         if self.pooling is None or (summary := self.summary) is None:
             return RowSum(self.function)
-        return RowSum(self.pooling.function(summary, self.data))
+        return PooledSum(self.pooling.function(summary, self.data.nobs, self.data.is_traced), self._size)
+
+    def _size(self, natural: Array) -> float:
+        """Of the terms of a row's log-density. It is at least one, although their sum may happen to be zero."""
+        if self.data.is_traced or self.pooling is None or self.pooling.form.size is None or self.summary is None:
+            return 1.0
+        mean = self.pooling.layout.unflatten(self.summary.mean)
+        return 1 + self.pooling.form.size(self.parameters.layout.unflatten(natural), mean)
+
+    def judge(self, outcome: Outcome) -> Outcome:
+        size, nobs = self._size(self.parameters.natural(outcome.point)), self.data.nobs
+        if self.parameters.size and size > LARGEST_TERMS:
+            return replace(outcome, cause=Cause.ROUNDED, culprits=~self.parameters.held, root=outcome.root[:, :0])
+        if outcome.cause is Cause.REGULAR or size == 1 or self.pooling is None or self.summary is None:
+            return outcome
+        # The number of rows does not move the maximum, but it multiplies the rounding that misleads a diagnosis.
+        single = PooledSum(self.pooling.function(self.summary, 1, False), self._size)
+        again = search.maximise(Objective(single, self.parameters), self.start())
+        if again is None or again.cause is not Cause.REGULAR:
+            return outcome
+        return replace(again, value=nobs * again.value, root=again.root / nobs**0.5)
 
     def check(self, covariance: Covariance) -> None:
         if not isinstance(covariance, Declared):
@@ -97,9 +120,13 @@ class FamilyLikelihood(FamilyProblem, Likelihood):
             return super().expected_information(natural, basis, covariance)
         unflatten = self.parameters.layout.unflatten
         if self.pooling is not None:
-            average = self.pooling.function(self.pooling.expected(unflatten(natural)), self.data)
+            average = self.pooling.function(
+                self.pooling.expected(unflatten(natural)), self.data.nobs, self.data.is_traced
+            )
             return -RowSum(average).along(natural, basis).hessian
-        moved = lambda step, x: self.family.logpdf(unflatten(natural + basis @ step), x)
+        # A shift changes no information, and far from zero the points of the integral would be rounded.
+        centre = natural * (np.array(self.parameters.layout.names) != "loc")
+        moved = lambda step, x: self.family.logpdf(unflatten(centre + basis @ step), x)
         information = fisher_information(moved, self.family.domain.support)(np.zeros(basis.shape[1]))
         return self.data.nobs * namespace(basis).asarray(information)
 

@@ -57,6 +57,12 @@ class Cause(Enum):
         "constant, or a parameter lacks its constraint. Check the formula, keep the parameter away from that "
         "limit with ml.bounded or fixed=, or look for a local maximum with starts=.",
     )
+    ROUNDED = (
+        Status.NO_MAXIMUM,
+        "There is no maximum that float64 can find: the values are all equal, or so close together for their size "
+        "that rounding hides what sets them apart. If they do differ, subtract a constant from them, or fit a "
+        "family with a location, such as the normal.",
+    )
     RIDGE = (
         Status.NOT_IDENTIFIED,
         "The {criterion} is flat in {combination}, so the data do not determine {them}. Typically columns are "
