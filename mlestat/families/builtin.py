@@ -198,7 +198,8 @@ class BuiltIn(Family):
             if trials is None or not (is_traced(trials) or (trials >= 1 and trials % 1 == 0)):
                 raise InputError(f'Give the number of trials, a whole number, as in fixed={{"{self.trials}": 10}}.')
         started = np.concatenate([np.full(math.prod(leaf.shape), leaf.name in init) for leaf in layout.leaves])
-        contains, support = partial(self.domain.contains, values), f"{self._role} takes {self.domain.text}."
+        contains = partial(self.domain.contains, values) if self.domain.lower > -math.inf else None
+        support = f"{self._role} takes {self.domain.text}."
         return Model(self, self._form(size), parameters, started, tuple(positions), contains, support)
 
 

@@ -61,7 +61,9 @@ class FamilyProblem(Problem):
             if self.pooling is None or (summary := self.summary) is None:
                 return self.parameters.start
             mean = self.pooling.layout.unflatten(summary.mean)
-            return model.coordinates(form.start(mean, summary.covariance, model.known))
+            start = model.coordinates(form.start(mean, summary.covariance, model.known))
+            # Often this is the maximum itself. A search that never moves is suspect, and gets a slower diagnosis.
+            return start + 1e-9 * self.parameters.logarithmic
 
     @property
     def simulator(self) -> Any:
