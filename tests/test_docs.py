@@ -27,7 +27,7 @@ CLASSES = {
     "Study": (Study, set()),
     "Test": (TestResult, {"brief", "chi_square"}),
     "Table": (Summary, set()),
-    "Design": (Design, {"evaluate", "find_column", "require_finite", "get", "items", "keys", "values"}),
+    "Design": (Design, {"coding", "evaluate", "find_column", "require_finite", "get", "items", "keys", "values"}),
     "Support": (ml.Support, set()),
 }
 
