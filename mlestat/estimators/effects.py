@@ -25,6 +25,7 @@ from mlestat.numerics.limits import MOST_DENSE, MOST_ENTRIES
 from mlestat.solver.levels import diagnose_each
 from mlestat.solver.objective import Criterion
 from mlestat.solver.outcome import Cause, Outcome
+from mlestat.solver.straight import find_ridge
 
 # From the mildest to the gravest. Of the causes that are found, the last is reported.
 _CAUSES = (
@@ -121,13 +122,12 @@ def solve(
     problem: Likelihood, reduced: ConcentratedLikelihood, covariance: Covariance, solver: Any
 ) -> EffectsSolution | None:
     """None if there is no start at which every effect has a smooth maximum."""
-    found = host.attempt(reduced, covariance, None, reduced.start(), solver)
-    if found is None:
+    if (inner := _search(reduced, covariance, solver)) is None:
         start, layout = problem.parameters.natural(problem.start()), problem.parameters.layout
         if text := in_long_tiles(problem.function).explain_not_finite(start, "The log-likelihood", layout):
             raise InputError(text)
         return None
-    inner, profile, parameters = found.outcome, reduced.profile, problem.parameters
+    profile, parameters = reduced.profile, problem.parameters
     if (best := profile.best(reduced.parameters.natural(inner.point))) is None:
         return None
     evaluate = lambda effects, wanted: profile.by_level(best.natural, effects, wanted)
@@ -149,6 +149,16 @@ def solve(
     outcome = replace(outcome, culprits=blamed[cause], heading=heading)
     unknown = (np.any(list(blamed.values()), axis=0) | (inner.cause not in _WITH_ERRORS)) & ~parameters.held
     return EffectsSolution(problem, outcome, covariance, reduced=reduced, inner=inner, best=best, unknown=unknown)
+
+
+def _search(reduced: ConcentratedLikelihood, covariance: Covariance, solver: Any) -> Outcome | None:
+    """A term that the effects absorb is the commonest mistake, so it is looked for first."""
+    start = reduced.start()
+    first = reduced.profile.best(reduced.parameters.natural(start))
+    if first is not None and (ridge := find_ridge(reduced.objective, start, first.gross)) is not None:
+        return ridge
+    found = host.attempt(reduced, covariance, None, start, solver)
+    return None if found is None else found.outcome
 
 
 def _following(reduced: ConcentratedLikelihood, inner: Outcome, best: Best) -> np.ndarray:
