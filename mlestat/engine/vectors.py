@@ -70,15 +70,17 @@ class RowVectors:
 
     def _moments(self, power: int) -> tuple[Array, Array]:
         centre = self.centre + np.zeros(self.basis.shape[1])
-        function = self.function.compact if self.data.weights is None else self.function
+        function = self.function.compact if power == 1 else self.function.compact_squared
         return function.sum(kernels.moments_of(self.kernel), np.asarray(power), centre, *self.arguments)
 
 
 def add_rows(total: Array, codes: Array, block: Array) -> Array:
     """`total`, which may be overwritten, with each row of the block added to the row that its code names."""
     if namespace(total, codes, block) is np and block.size < _WORTH_COMPILING:
-        np.add.at(total, codes, block)
-        return total
+        places = codes[:, None] * block.shape[1] + np.arange(block.shape[1])  # only a flat add.at is quick
+        flat = total.ravel()
+        np.add.at(flat, places.ravel(), block.ravel())
+        return flat.reshape(total.shape)
     return _scatter(total, codes, block)
 
 

@@ -19,6 +19,7 @@ class Count(NamedTuple):
     nobs: int = 0
     mass: float = 0.0  # the sum of frequency times sampling weight, as given
     dropped: int = 0
+    length: int = 0  # with the rows that do not count
 
     def plus(self, other: "Count") -> "Count":
         return Count(*map(operator.add, self, other))
@@ -35,7 +36,7 @@ class Census:
         self._pieces: list[dict[Any, np.ndarray]] = []
 
     def add(self, part: Data) -> None:
-        self.count = self.count.plus(Count(part.rows, part.nobs, part.mass, part.dropped_rows))
+        self.count = self.count.plus(Count(part.rows, part.nobs, part.mass, part.dropped_rows, part.length))
         self.share = min(self._capacity / max(self.count.rows, 1), 1.0)
         tickets = self._random.random(part.rows)
         chosen = np.flatnonzero(tickets < self.share)
@@ -57,5 +58,5 @@ class Census:
 
 
 def _below(piece: Mapping[Any, np.ndarray], share: float) -> dict[Any, np.ndarray]:
-    chosen = piece["tickets"] < share
-    return {key: values if chosen.all() else values[chosen] for key, values in piece.items()}
+    chosen = np.flatnonzero(piece["tickets"] < share)
+    return {key: values if len(chosen) == len(values) else values.take(chosen, 0) for key, values in piece.items()}
