@@ -22,12 +22,12 @@ FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
 
 # For each section of the reference, the class that it describes and the members that only the package calls.
 CLASSES = {
-    "Fit": (GroupedFit, {"assemble", "solve"}),
+    "Fit": (GroupedFit, {"assemble", "parts_of", "solve"}),
     "Bootstrap": (Bootstrap, {"run"}),
     "Study": (Study, set()),
     "Test": (TestResult, {"brief", "chi_square"}),
     "Table": (Summary, set()),
-    "Design": (Design, {"evaluate", "find_column", "require_finite", "get", "items", "keys", "values"}),
+    "Design": (Design, {"coding", "evaluate", "find_column", "require_finite", "get", "items", "keys", "values"}),
     "Support": (ml.Support, set()),
 }
 
