@@ -209,9 +209,10 @@ def test_separation_beside_the_effects(data):
     assert fit.status == "no_maximum" and fit.culprits == ("beta[1]",) and np.isfinite(fit.se["alpha"]).all()
 
 
-def test_an_index_out_of_range_is_refused(data):
-    with pytest.raises(ml.InputError, match="the index 60 from column 'group' is outside"):
-        ml.mle(poisson, data | {"group": data["group"] + 1}, START)
+@pytest.mark.parametrize(("shift", "code"), [(1, 60), (-1, -1)])
+def test_an_index_out_of_range_is_refused(data, shift, code):
+    with pytest.raises(ml.InputError, match=f"the index {code} from column 'group' is outside"):
+        ml.mle(poisson, data | {"group": data["group"] + shift}, START)
 
 
 def test_a_hundred_thousand_effects_have_their_closed_form():

@@ -284,9 +284,10 @@ def test_a_fit_is_immutable_and_a_pytree():
     fit = fit_logit()
     with pytest.raises(AttributeError):
         fit.cov = None
-    for array in (fit.cov, fit.params["beta"]):
-        with pytest.raises(ValueError, match="read-only"):
-            array[0] = 0
+    fit.cov[:] = 0
+    assert fit.cov.any()
+    with pytest.raises(ValueError, match="read-only"):
+        fit.params["beta"][0] = 0
     fit.params.clear()
     assert fit.with_cov("sandwich") is not fit
     assert_agrees(jax.tree.map(np.array, fit), sm.Logit(LOW, X).fit(disp=False))

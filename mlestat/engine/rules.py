@@ -51,7 +51,9 @@ def replacement(equation: Equation, inputs: list[Node]) -> Rule | None:
     if equation.name == "mul":
         return _switched_log(*inputs) or _switched_log(*inputs[::-1])
     if equation.name == "dynamic_slice":
-        return Rule(LOOKUP, _checked_slice(equation), inputs)
+        table, *starts = inputs
+        starts = list(map(_unwrapped_code, starts)) if table.depends == PARAMETERS else starts
+        return Rule(LOOKUP, _checked_slice(equation), [table, *starts])
     if equation.name == "gather" and equation.params["mode"] == jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS:
         filling = {"mode": jax.lax.GatherScatterMode.FILL_OR_DROP, "fill_value": jnp.nan}
         return Rule(LOOKUP, equation.bind(equation.params | filling), inputs)
@@ -104,6 +106,15 @@ def _switched_log(switch: Node, log: Node) -> Rule | None:
 
 def _is_one(node: Node) -> bool:
     return node.name == "constant" and not node.shape and bool(node.params["value"] == 1)
+
+
+def _unwrapped_code(start: Node) -> Node:
+    """A column that picks a parameter does not count from the end: -1 is how pandas codes a missing category."""
+    if start.name != "select_n" or [node.name for node in start.inputs[::2]] != ["lt", "add"]:
+        return start
+    code = start.inputs[1]
+    column = code.inputs[0] if code.name == "convert_element_type" else code
+    return code if column.name == "input" and column.depends == DATA else start
 
 
 def _checked_slice(equation: Equation) -> Callable[..., Array]:

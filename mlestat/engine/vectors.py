@@ -77,7 +77,7 @@ class RowVectors:
 def add_rows(total: Array, codes: Array, block: Array) -> Array:
     """`total`, which may be overwritten, with each row of the block added to the row that its code names."""
     if namespace(total, codes, block) is np and block.size < _WORTH_COMPILING:
-        places = codes[:, None] * block.shape[1] + np.arange(block.shape[1])  # only a flat add.at is quick
+        places = codes[:, None] * total[0].size + np.arange(total[0].size)  # only a flat add.at is quick
         flat = total.ravel()
         np.add.at(flat, places.ravel(), block.ravel())
         return flat.reshape(total.shape)
