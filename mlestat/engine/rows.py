@@ -24,6 +24,7 @@ from mlestat.numerics.jaxprs import raw_bits
 _SUBSAMPLE_SHARE, _LARGEST_SUBSAMPLE = 8, 1 << 17
 _ROWS_PER_PARAMETER = 60
 _SMALL_WORK = 2_000_000
+_OVERFLOWING = 1e100
 
 
 class RowFunction:
@@ -146,7 +147,9 @@ class RowFunction:
         original = self.program
         while True:
             value, *rest = results = self.sum(kernel, *arguments)
-            if self.data.is_traced or all(np.isfinite(part).all() for part in rest) or not np.isfinite(value).all():
+            if self.data.is_traced or all(np.isfinite(part).all() for part in rest):
+                return results
+            if not (np.abs(value) < _OVERFLOWING).all():  # no guard helps, and each costs a compilation
                 return results
             if self.program.more_cautious is None:
                 self.program = original
