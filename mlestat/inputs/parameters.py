@@ -12,9 +12,10 @@ import numpy as np
 from mlestat.errors import InputError
 from mlestat.inputs.constraints import Constrained
 from mlestat.inputs.layout import Layout, Leaf, listing
+from mlestat.inputs.starts import has_tracer, read_labels, read_limits, read_numbers, stand_in, wrap_leaves
 from mlestat.inputs.transforms import Coupled, Interval
-from mlestat.inputs.trees import Outline, flatten
-from mlestat.numerics.arrays import EPSILON, Array, is_traced, namespace, under_transformation
+from mlestat.inputs.trees import flatten
+from mlestat.numerics.arrays import EPSILON, Array, namespace
 
 
 class _Group(NamedTuple):
@@ -31,15 +32,13 @@ class Parameters:
     @classmethod
     def read(cls, init: Any, fixed: Mapping[str, Any] | None = None) -> "Parameters":
         """Traced values cannot be checked, so known ones stand in for them until the layout is settled."""
-        outline, wrapped = _wrap(init)[::2]
+        outline, wrapped = wrap_leaves(init)[::2]
         unseen = (
-            {name: value for name, value in dict(fixed or {}).items() if _has_tracer(value)}
-            if _has_tracer(fixed)
-            else {}
+            {name: value for name, value in dict(fixed or {}).items() if has_tracer(value)} if has_tracer(fixed) else {}
         )
-        if not unseen and not _has_tracer([wrapper.value for wrapper in wrapped]):
+        if not unseen and not has_tracer([wrapper.value for wrapper in wrapped]):
             return cls(init, fixed)
-        known = outline.build([_stand_in(wrapper) if _has_tracer(wrapper.value) else wrapper for wrapper in wrapped])
+        known = outline.build([stand_in(wrapper) if has_tracer(wrapper.value) else wrapper for wrapper in wrapped])
         free = cls(known)
         positions = {name: free.layout.find(name, "fixed") for name in unseen}
         parameters = cls(known, {**(fixed or {}), **{name: free.values[at] for name, at in positions.items()}})
@@ -51,14 +50,14 @@ class Parameters:
         return parameters
 
     def __init__(self, init: Any, fixed: Mapping[str, Any] | None = None) -> None:
-        outline, names, wrapped = _wrap(init)
-        starts = [_numbers(name, leaf.value) for name, leaf in zip(names, wrapped)]
+        outline, names, wrapped = wrap_leaves(init)
+        starts = [read_numbers(name, leaf.value) for name, leaf in zip(names, wrapped)]
         if not sum(start.size for start in starts):
             raise InputError("init holds no parameters. Give a number or an array for each.")
-        described = [Leaf(name, s.shape, _labels(w.value)) for name, s, w in zip(names, starts, wrapped)]
+        described = [Leaf(name, s.shape, read_labels(w.value)) for name, s, w in zip(names, starts, wrapped)]
         self.layout, self._wrapped = Layout(outline, tuple(described)), wrapped
         start = np.concatenate([start.ravel() for start in starts])
-        self.lower, self.upper = np.hstack([_limits(leaf, w) for leaf, w in zip(described, wrapped)])
+        self.lower, self.upper = np.hstack([read_limits(leaf, w) for leaf, w in zip(described, wrapped)])
 
         self.values: Array = start.copy()
         self.held = np.zeros(start.size, bool)
@@ -262,55 +261,6 @@ class Parameters:
         for position in elements[held & self.held[mirrored] & (self.values[elements] != self.values[mirrored])]:
             raise InputError(f"{self.layout.names[position]} and its mirror image are fixed at different values.")
         self.values[mirrored[held]], self.held[mirrored[held]] = self.values[elements[held]], True
-
-
-def _wrap(init: Any) -> tuple[Outline, list[str], list[Constrained]]:
-    outline, names, leaves = flatten(init, "theta")
-    return outline, names, [leaf if isinstance(leaf, Constrained) else Constrained(leaf) for leaf in leaves]
-
-
-def _has_tracer(tree: Any) -> bool:
-    return under_transformation() and is_traced(*jax.tree.leaves(tree))
-
-
-def _stand_in(wrapper: Constrained) -> Constrained:
-    """Any valid start of the same shape."""
-    shape = jnp.shape(jnp.asarray(wrapper.value))
-    if wrapper.coupling is None:
-        lower, upper = (np.broadcast_to(np.asarray(limit, float), shape) for limit in (wrapper.lower, wrapper.upper))
-        return replace(wrapper, value=Interval(lower, upper).expand(np.zeros(shape))[0])
-    own = shape[-wrapper.coupling.axes :]
-    transform = wrapper.coupling((False,) * math.prod(own))
-    value = transform.constrain(np.zeros(transform.logarithmic().size), np.zeros(transform.size))
-    return replace(wrapper, value=np.broadcast_to(value.reshape(own), shape))
-
-
-def _numbers(name: str, value: Any) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-        if array.dtype.kind in "biuf":
-            return array.astype(float)
-    except ValueError:
-        pass
-    raise InputError(f"The start of {name} must be a real number or an array of them, not {value!r}.")
-
-
-def _labels(value: Any) -> tuple[Any, ...] | None:
-    """The index of a pandas Series, or the index and columns of a pandas DataFrame."""
-    if hasattr(value, "index") and hasattr(value, "columns"):
-        return tuple(f"{row},{column}" for row in value.index for column in value.columns)
-    return tuple(value.keys()) if hasattr(value, "keys") and np.ndim(value) == 1 else None
-
-
-def _limits(leaf: Leaf, wrapper: Constrained) -> np.ndarray:
-    limits = np.empty((2, *leaf.shape))
-    try:
-        limits[0], limits[1] = wrapper.lower, wrapper.upper
-    except (TypeError, ValueError):
-        raise InputError(f"The limits of {leaf.name} must be numbers that fit its shape, {leaf.shape}.") from None
-    if not (limits[0] < limits[1]).all():
-        raise InputError(f"The lower limit of {leaf.name} must be below its upper limit.")
-    return limits.reshape(2, -1)
 
 
 def _block_diagonal(blocks: list[Array]) -> Array:
