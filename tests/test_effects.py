@@ -130,6 +130,10 @@ def test_the_rest_of_the_interface_works_while_a_dense_hessian_fits(fit, peer):
     assert_allclose(fit.with_cov("opg").cov, np.linalg.inv(scores.T @ scores), atol=1e-8)
 
 
+def test_a_fit_passes_through_jit(fit):
+    assert_allclose(jax.jit(lambda fit: fit.se["alpha"])(fit), fit.se["alpha"])
+
+
 def test_a_pickle_keeps_the_covariance(fit):
     robust = fit.with_cov(ml.cluster("year"))
     restored, gap = pickle.loads(pickle.dumps(robust)), lambda p: p["alpha"][1] - p["beta"][0]

@@ -12,6 +12,7 @@ from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.kinds import Covariance, Observed, Variance
 from mlestat.engine.lookups import level_sums
 from mlestat.engine.vectors import RowVectors
+from mlestat.numerics.arrays import Array, namespace
 
 
 class Effects(NamedTuple):
@@ -27,10 +28,10 @@ class Effects(NamedTuple):
     def span(self) -> slice:
         return slice(self.start, self.start + self.spread.size)
 
-    def diagonal(self, variance: Variance) -> np.ndarray:
-        variances, crossed = variance.diagonal, np.sum(variance.basis[self.span] * self.border, axis=1)
-        variances[self.span] += self.spread * (2 * crossed + self.spread * (self.factors @ self.totals.power(2)))
-        return variances
+    def diagonal(self, variance: Variance) -> Array:
+        crossed = (variance.basis[self.span] * self.border).sum(axis=1)
+        added = self.spread * (2 * crossed + self.spread * (self.factors @ self.totals.power(2)))
+        return variance.diagonal + namespace(added).pad(added, (self.start, len(variance.basis) - self.span.stop))
 
     def matrix(self, variance: Variance) -> np.ndarray:
         matrix, crossed = variance.matrix, variance.basis @ (self.border.T * self.spread)
