@@ -21,7 +21,7 @@ from mlestat.inputs.columns import take_rows
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.memory import ALIGNMENT, aligned_empty, release_pages
-from mlestat.numerics.threads import parallel_map
+from mlestat.numerics.threads import WORKERS, parallel_map
 
 _KEPT_BYTES = 64 << 20  # of copied blocks, on the CPU
 _BLOCK_ELEMENTS, _BLOCK_ROWS = 1 << 20, 1 << 16
@@ -132,9 +132,8 @@ class Blocks:
     def _ends(self, region: Region, cost: Cost) -> list[int]:
         if not self._on_cpu:
             return [*range(region.start, region.stop, self.size), region.stop]
-        count = max(
-            -(-region.rows // self.size), min(region.rows * cost.work // _SHARED_WORK, region.rows // self.tile, 8)
-        )
+        shares = min(region.rows * cost.work // _SHARED_WORK, region.rows // self.tile, WORKERS)
+        count = max(-(-region.rows // self.size), shares)
         count += count % 2 * (count > 1)
         return [region.start + region.rows * i // count for i in range(count + 1)]
 

@@ -9,8 +9,8 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_WORKERS = min(os.cpu_count() or 1, 16)  # more would only queue for the interpreter
-_pool = ThreadPoolExecutor(_WORKERS, thread_name_prefix="mlestat")  # starts its threads at first use
+WORKERS = min(os.cpu_count() or 1, 16)  # more would only queue for the interpreter
+_pool = ThreadPoolExecutor(WORKERS, thread_name_prefix="mlestat")  # starts its threads at first use
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
@@ -21,7 +21,7 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     waiting: deque[Future[R]] = deque()
     for item in items:
         waiting.append(_pool.submit(function, item))
-        if len(waiting) > 3 * _WORKERS:
+        if len(waiting) > 3 * WORKERS:
             yield waiting.popleft().result()
     while waiting:
         yield waiting.popleft().result()
