@@ -102,3 +102,11 @@ def test_an_unused_branch_does_not_poison_a_traced_fit():
     want = -1 / np.log(y[y > 0]).mean()
     assert_allclose(jax.jit(lambda y: ml.mle(hurdle, y, ml.positive(1.0)).params)(y), want)
     assert_allclose(ml.mle(hurdle, np.tile(y, 20), ml.positive(1.0), by=np.arange(400) // 20).params, want)
+
+
+def test_many_rows_under_jit_start_on_a_subsample_and_keep_their_derivatives():
+    y, weights = np.random.default_rng(0).exponential(2, (2, 250_000))
+    rate = lambda w: ml.mle(lambda rate, y: jnp.log(rate) - rate * y, y, ml.positive(1.0), weights=w).params
+    value, slopes = jax.jit(jax.value_and_grad(rate))(weights)
+    assert_allclose(value, weights.sum() / (weights @ y), rtol=1e-10)
+    assert_allclose(slopes, (1 - value * y) / (weights @ y), rtol=1e-6, atol=1e-14)

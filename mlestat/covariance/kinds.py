@@ -10,6 +10,9 @@ from mlestat.engine.vectors import RowVectors
 from mlestat.errors import InputError
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array, namespace
+from mlestat.numerics.threads import parallel_map
+
+_PIECE = 1 << 17
 
 
 class Meat(NamedTuple):
@@ -31,7 +34,12 @@ class Variance(NamedTuple):
 
     @property
     def diagonal(self) -> Array:
-        return namespace(self.basis, self.meat.matrix).einsum("...j,...j", self.basis @ self.meat.matrix, self.basis)
+        xp = namespace(self.basis, self.meat.matrix)
+        of = lambda basis: xp.einsum("...j,...j", basis @ self.meat.matrix, basis)
+        if xp is not np or self.basis.ndim > 2:
+            return of(self.basis)
+        # Predictions can be millions of rows, which go quicker in pieces that stay in the cache.
+        return np.concatenate([*parallel_map(of, np.array_split(self.basis, self.basis.size // _PIECE + 1))])
 
 
 class Covariance:

@@ -12,10 +12,13 @@ from mlestat.fitting.problem import Problem, Solution
 from mlestat.numerics.arrays import Array, without_derivatives
 from mlestat.numerics.matrices import inverse_root
 from mlestat.solver import newton
+from mlestat.solver.ascent import WELL_CONDITIONED
 from mlestat.solver.loop import climb_traced
 from mlestat.solver.newton import State, Strategy
+from mlestat.solver.objective import Objective
 from mlestat.solver.outcome import Cause, Outcome
 
+_MANY_ROWS = 200_000
 _CONDITIONED = 1e-12  # below this scaled eigenvalue the standard errors have fewer than four digits
 
 
@@ -33,7 +36,7 @@ def solve(problem: Problem, covariance: Covariance) -> tuple[Solution, Array]:
         value, natural = problem.criterion.value(parameters.natural(point)), parameters.natural(point)
         outcome = Outcome(Cause.REGULAR, point, value, np.zeros((0, 0)), natural, np.zeros(natural.size, bool))
         return Solution(problem, outcome, covariance), jnp.isfinite(value)
-    prepared, state = without_derivatives(lambda: search(problem, jnp.asarray(problem.start()), Strategy(patience=500)))
+    prepared, state = without_derivatives(lambda: search(problem, _warm_start(problem), Strategy(patience=500)))
     problem, frame = problem.settled(prepared), state.curvature.root
     point = implicit(lambda at: problem.following(at).objective.gradient(at), newton.finish(state), frame)
     problem = problem.following(point)
@@ -43,6 +46,16 @@ def solve(problem: Problem, covariance: Covariance) -> tuple[Solution, Array]:
     natural = parameters.natural(point)
     outcome = Outcome(Cause.REGULAR, point, value, root, natural, np.zeros(natural.size, bool), None, state.iterations)
     return Solution(problem, outcome, covariance), ok
+
+
+def _warm_start(problem: Problem) -> Array:
+    """From a subsample, where the rows are so many that the passes saved outweigh compiling a second search."""
+    start = jnp.asarray(problem.start())
+    part = problem.criterion.subsample() if problem.has_likelihood and problem.data.rows > _MANY_ROWS else None
+    if part is None:
+        return start
+    state = climb_traced(Objective(part, problem.parameters), start, Strategy(patience=50))
+    return jnp.where(state.certified & (state.curvature.eigenvalues[0] > WELL_CONDITIONED), state.point, start)
 
 
 def implicit(equations: Callable[[Array], Array], point: Array, frame: Array) -> Array:

@@ -26,8 +26,6 @@ def project(jacobian: Array, basis: Array) -> Array:
     """`jacobian @ basis`, in which an element with no standard error spoils only what depends on it."""
     xp = namespace(jacobian, basis)
     unknown, moves = xp.isnan(basis).any(axis=-1, keepdims=True), (basis != 0).any(axis=-1)
-    if not is_traced(basis) and moves.all() and not unknown.any():
-        return jacobian @ basis
     product = xp.where(moves[..., None, :], jacobian, 0.0) @ xp.where(unknown, 0.0, basis)
     return xp.where((jacobian != 0) @ unknown, np.nan, product)
 
@@ -69,7 +67,10 @@ def per_row(function: RowFunction, vector: Array, basis: Array) -> tuple[Transfo
     """A quantity in each row. Each leaf of its result gains a first axis of rows."""
     result, rows, xp = function.traced.result, function.data.rows, namespace(vector)
     values = function.collect(kernels.values, vector).reshape(rows, -1)
-    jacobians = function.collect(kernels.gradients, vector).reshape(rows, -1, vector.size)
+    if not is_traced(basis) and np.isfinite(basis).all() and basis.any(axis=1).all():
+        slopes = function.collect(kernels.scores, vector, basis)
+    else:
+        slopes = project(function.collect(kernels.gradients, vector).reshape(-1, vector.size), basis)
 
     def by_leaf(array: Array) -> Array:
         parts = [array[:, span].reshape(-1, *array.shape[2:]) for span in result.spans]
@@ -77,4 +78,4 @@ def per_row(function: RowFunction, vector: Array, basis: Array) -> tuple[Transfo
 
     layout = Layout(result.outline, tuple(Leaf(leaf.name, (rows, *leaf.shape)) for leaf in result.leaves))
     none = np.zeros(values.size, bool)
-    return Transformed(by_leaf(values), project(by_leaf(jacobians), basis), none, none), layout
+    return Transformed(by_leaf(values), by_leaf(slopes.reshape(*values.shape, -1)), none, none), layout

@@ -185,6 +185,8 @@ class Estimate:
         """NaN where a variance is negative by more than rounding, as a multiway one can be."""
         variances = self._variances
         xp = namespace(variances)
+        if xp is np and (variances > 0).all() and not self._description.held.any():
+            return np.sqrt(variances)
         sizes = xp.einsum("...j,...j", self._basis, self._basis) * xp.max(xp.abs(self._meat), axis=(-2, -1))[..., None]
         errors = xp.sqrt(xp.where(variances <= 0, 1.0, variances))
         errors = xp.where(variances < -1e-12 * sizes, np.nan, xp.where(variances <= 0, 0.0, errors))
