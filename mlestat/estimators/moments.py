@@ -19,10 +19,11 @@ from mlestat.errors import InputError
 from mlestat.estimators.common import fit_problem, require_hessian_room
 from mlestat.estimators.conditions import MomentProblem
 from mlestat.estimators.gmm import pose
+from mlestat.inference.resampling import require_random
 from mlestat.inputs.layout import Layout
 from mlestat.inputs.parameters import Parameters
 from mlestat.inputs.processes import jointly
-from mlestat.numerics.arrays import Array
+from mlestat.numerics.arrays import Array, namespace, repeat, without_derivatives
 from mlestat.numerics.support import Support
 from mlestat.results.fit import Fit
 from mlestat.solver.outcome import Cause, Outcome
@@ -65,26 +66,43 @@ def simulated(simulate: Callable[[Array, Any], Any], draws: int = 10_000, seed: 
 class _Moments(MomentProblem):
     title = "Method of moments"
 
+    def accepts(self, value: Array) -> Array:
+        if self.noise is None or not self.data.is_traced:
+            return super().accepts(value)
+        assert self.stage is not None
+        point, root = self.stage.source[:2]
+        return super().accepts(value) & ~without_derivatives(lambda: self._jumps(point, root.T))
+
     def judge(self, outcome: Outcome) -> Outcome:
         outcome = super().judge(outcome)
-        if self.noise is None or outcome.cause is not Cause.REGULAR:
+        if self.noise is None or outcome.cause not in (Cause.REGULAR, Cause.RIDGE):
             return outcome
-        # More nodes cure the error of a curved mean, but not that of one with jumps.
-        if any(all(self._unexplained(outcome.point, step, n) > 0.05 for n in (4, 200)) for step in outcome.root.T):
+        # A mean that moves only by jumps looks flat, and has no standard errors to step by.
+        steps = outcome.root.T if outcome.cause is Cause.REGULAR else np.diag(1 + abs(outcome.point)) / 10
+        if self._jumps(outcome.point, steps):
             raise InputError(
                 "The simulated mean jumps as the parameters move, so its derivative would give wrong errors. A draw "
                 "or the statistic is discrete, as a comparison is. Smooth that step, or use ml.integrated."
             )
         return outcome
 
-    def _unexplained(self, point: Array, step: Array, nodes: int) -> float:
-        """The share of the moments' change, over a step to each side, for which their derivative does not account."""
+    def _jumps(self, point: Array, steps: Array) -> Array:
+        """More nodes cure the error of a curved mean, but not that of one with jumps."""
+        found = np.False_
+        for step in steps:
+            found |= self._unexplained(point, step, 200, self._unexplained(point, step, 4, np.True_))
+        return found
+
+    def _unexplained(self, point: Array, step: Array, nodes: int, in_doubt: Array) -> Array:
+        """Whether the moments' derivative fails to account for their change, over a step to each side."""
         assert self.stage is not None
+        xp, weight = namespace(point), self.stage.weight
         at = lambda along: self.conditions.at(self.parameters.natural(point + along * step))
         slope = lambda along: at(along)[1] @ self.parameters.jacobian(point + along * step) @ step
-        explained = sum(weight * slope(along) for along, weight in zip(*np.polynomial.legendre.leggauss(nodes)))
-        gap = at(1)[0] - at(-1)[0] - explained
-        return float(np.linalg.norm(gap @ self.stage.weight) / np.linalg.norm(slope(0) @ self.stage.weight) / 2)
+        places, shares = map(xp.asarray, np.polynomial.legendre.leggauss(nodes))
+        explain = lambda state: (state[0] + 1, state[1] - shares[state[0]] * slope(places[state[0]]))
+        gap = repeat(lambda state: in_doubt & (state[0] < nodes), explain, (0, at(1)[0] - at(-1)[0]))[1]
+        return in_doubt & (xp.linalg.norm(gap @ weight) > 0.1 * xp.linalg.norm(slope(0) @ weight) + 1e-3)
 
 
 @jointly
@@ -133,6 +151,7 @@ def moments(
         refuse_cancellation(function)
     covariance, noise = as_covariance("sandwich" if cov is None else cov).bind(function.data), None
     if isinstance(mean, SimulatedMean):
+        require_random(mean.simulate, jax.tree.map(jnp.asarray, parameters.layout.unflatten(parameters.values)))
         spread = lambda params: jnp.cov(mean.sample(statistic, params), rowvar=False) / mean.draws
         noise = VectorSum.of_parameters(spread, parameters.layout, "simulate")
     problem = _Moments(*pose(function, parameters, covariance, "iterated", None, True), noise)

@@ -17,6 +17,7 @@ from mlestat.engine.tracing import flatten_result
 from mlestat.errors import EstimationError, InputError
 from mlestat.estimators.criteria import RowSum
 from mlestat.fitting.progress import progress
+from mlestat.inference.resampling import require_random
 from mlestat.inference.wald import critical_value
 from mlestat.inputs.layout import Layout
 from mlestat.numerics.arrays import Array
@@ -60,7 +61,7 @@ def study(
         loglik: The model behind the Cramér-Rao bound. By default that of the estimator, if it has one.
         batch_size: How many samples are solved at once. It does not change the result.
     """
-    sizes = [require_count("n", size) for size in (n if np.ndim(n) else [n])]  # type: ignore[union-attr]
+    sizes = [require_count("n", size) for size in (n if np.ndim(n) and np.size(n) else [n])]  # type: ignore[union-attr]
     critical_value(level)
     aim, layout = flatten_result(truth if target is None else target, "truth", "theta")
     if loglik is not None and target is not None:
@@ -97,7 +98,18 @@ class _Trial:
         together = jax.jit(jax.vmap(lambda member: self._traced(draw(member))), compiler_options=COMPILER_OPTIONS)
         slabs = [np.arange(start, start + width) for start in range(0, reps, width)]
         found = []
-        compiled = together.lower(slabs[0]).compile()
+        try:
+            require_random(self.simulate, self.truth, size)
+            lowered = together.lower(slabs[0])
+        except InputError:
+            raise
+        except Exception as error:
+            reason = next(iter(str(error).strip().splitlines()), "")
+            raise InputError(
+                "simulate(key, truth, n) and estimator(data) are traced, so write them with jax.random and jax.numpy. "
+                f"One of them failed, with {type(error).__name__}: {reason}"
+            ) from error
+        compiled = lowered.compile()
         for members, result in zip(slabs, parallel_map(lambda members: jax.device_get(compiled(members)), slabs)):
             found.append(result)
             tick(int(np.isfinite(result[0][members < reps]).all(axis=1).sum()))
@@ -109,7 +121,7 @@ class _Trial:
             tick(1)
         with np.errstate(all="ignore"):
             information, free = informations.mean(axis=0), directions[0]
-            invertible = np.isfinite(information).all() and np.linalg.det(free.T @ information @ free) != 0
+            invertible = np.isfinite(information).all() and np.linalg.slogdet(free.T @ information @ free).sign != 0
             bound = (free @ np.linalg.solve(free.T @ information @ free, free.T)).diagonal() if invertible else np.nan
         return estimates, limits, bound + np.zeros(self.aim.size)
 
@@ -137,7 +149,8 @@ class _Trial:
     def _read(self, result: Any) -> tuple[Array, Array]:
         if isinstance(result, Estimate):
             order = self._order(result._description.layout)
-            return result._vector[order], result._wald_limits(self.level)[order]
+            turns = result._turns(self.aim, order)
+            return result._vector[order] - turns, result._wald_limits(self.level)[order] - turns[:, None]
         vector, layout = flatten_result(result, "estimator", "theta")
         return vector.ravel()[self._order(layout)], np.full((self.aim.size, 2), np.nan)
 

@@ -1,16 +1,17 @@
 """A family in its usual parameters."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import pkgutil
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from numbers import Integral
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlestat.engine.simulation import require_count
 from mlestat.engine.tracing import Trace
 from mlestat.errors import InputError
 from mlestat.families.domains import Domain, Params, adds_to_one
@@ -71,9 +72,12 @@ class BuiltIn(Family):
 
     def sample(self, key: Array, params: Params, shape: int | Sequence[int] | None = None) -> Array:
         """Independent draws, as floats. `shape` is by default that of the parameters; vectors add an axis to it."""
+        if not isinstance(key, jax.Array | np.ndarray):
+            raise InputError(f"key must be a random key, such as jax.random.key(0), not {key!r}.")
         params = self._read(params)
         own = jax.eval_shape(self._poison, params).shape
-        wanted = own if shape is None else (shape,) if isinstance(shape, Integral) else tuple(shape)  # type: ignore[arg-type]
+        sizes = own if shape is None else shape if isinstance(shape, Iterable) else [shape]
+        wanted = tuple(require_count("Each size in shape", size, 0) for size in sizes)
         if len(own) > len(wanted) or any(have not in (1, want) for have, want in zip(own[::-1], wanted[::-1])):
             raise InputError(f"The parameters describe distributions of shape {own}, which does not fit {wanted}.")
         return self._sample(key, params, wanted)
@@ -88,6 +92,9 @@ class BuiltIn(Family):
 
     def __repr__(self) -> str:
         return f"families.{self.name}({', '.join(self._limits(1))})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"mlestat.families:{self.name}",)
 
     @partial(jax.jit, static_argnums=0)
     def _logpdf(self, params: Params, x: Array) -> Array:

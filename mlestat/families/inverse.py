@@ -10,10 +10,11 @@ from mlestat.engine.tracing import flatten_result
 from mlestat.errors import InputError
 from mlestat.fitting.traced import implicit
 from mlestat.inputs.parameters import Parameters
-from mlestat.numerics.arrays import Array, is_traced, without_derivatives
+from mlestat.numerics.arrays import EPSILON, Array, is_traced, without_derivatives
 from mlestat.precision import require_float64
 
 _MOST_STEPS = 1000  # on an exponential, each step gains only a factor of e
+_TINY = 1e-307  # just above where numbers are flushed to zero
 
 
 def inverse(f: Callable[[Any], Any], init: Any) -> Callable[[Any], Any]:
@@ -38,7 +39,7 @@ def inverse(f: Callable[[Any], Any], init: Any) -> Callable[[Any], Any]:
 
     @jax.jit
     def solve(y: Any) -> tuple[Array, Array]:
-        def residual(free: Array) -> Array:
+        def sides(free: Array) -> tuple[Array, Array]:
             value = f(parameters.layout.unflatten(parameters.natural(free)))
             (own, layout), (goal, wanted) = flatten_result(value, "f"), flatten_result(y, "y")
             if own.size != free.size:
@@ -47,10 +48,10 @@ def inverse(f: Callable[[Any], Any], init: Any) -> Callable[[Any], Any]:
             if goal.size != own.size or (has_keys and set(layout.names) != set(wanted.names)):
                 raise InputError(f"f gives {list(layout.names)}, but y holds {list(wanted.names)}.")
             order = [wanted.names.index(name) for name in layout.names] if has_keys else range(own.size)
-            return own.ravel() - goal.ravel()[jnp.array(order)]
+            return own.ravel(), goal.ravel()[jnp.array(order)]
 
-        size = abs(flatten_result(y, "y")[0]).min()
-        point, found = without_derivatives(lambda: _search(residual, jnp.asarray(parameters.start), size))
+        residual, start = lambda free: jnp.subtract(*sides(free)), jnp.asarray(parameters.start)
+        point, found = without_derivatives(lambda: _search(residual, start, abs(sides(start)[1])))
         point = implicit(residual, point, jnp.eye(point.size))
         return jnp.where(found, 1.0, jnp.nan) * parameters.natural(point), found
 
@@ -66,7 +67,7 @@ def inverse(f: Callable[[Any], Any], init: Any) -> Callable[[Any], Any]:
     return inverted
 
 
-def _search(residual: Callable[[Array], Array], start: Array, size: Array) -> tuple[Array, Array]:
+def _search(residual: Callable[[Array], Array], start: Array, sizes: Array) -> tuple[Array, Array]:
     """A step is halved until the next full one would be shorter, a test in which the units of y play no part."""
 
     def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -81,6 +82,10 @@ def _search(residual: Callable[[Array], Array], start: Array, size: Array) -> tu
 
     point = jax.lax.while_loop(lambda state: state[1] & (state[2] < _MOST_STEPS), advance, (start, True, 0))[0]
     jacobian = jax.jacfwd(residual)(point)
-    rounding = abs(jacobian) @ (abs(point) + abs(point - start)) + size
-    condition = jnp.trace(abs(jnp.linalg.inv(jacobian)) @ abs(jacobian))  # whatever the units of x and y
-    return point, (abs(residual(point)) <= 1e-10 * rounding).all() & (condition < 1e14)
+    rounding = abs(jacobian) @ (abs(point) + abs(point - start)) + sizes.min()
+    inverted, gaps = jnp.linalg.inv(jacobian), abs(residual(point))
+    condition = jnp.trace(abs(inverted) @ abs(jacobian))  # whatever the units of x and y
+    # At a fold or an asymptote of f, the last digit of y decides the derivative.
+    beside = point + inverted @ (gaps + EPSILON * sizes + _TINY)
+    drift = jnp.trace(abs(inverted @ (jax.jacfwd(residual)(beside) - jacobian)))
+    return point, (gaps <= 1e-10 * rounding).all() & (condition < 1e14) & (drift < 0.1)

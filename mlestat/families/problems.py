@@ -66,6 +66,12 @@ class FamilyProblem(Problem):
             return start + 1e-9 * self.parameters.logarithmic
 
     @property
+    def periods(self) -> np.ndarray | None:
+        """Of each element that is an angle, and zero for the others."""
+        period = getattr(getattr(self.family, "domain", None), "period", None)
+        return period and period * (np.array(self.parameters.layout.names) == "loc")
+
+    @property
     def simulator(self) -> Any:
         """For the parametric bootstrap, if the family can draw."""
 

@@ -1,5 +1,6 @@
 """The data sets of a bootstrap. Each replicate has its own seed, so batching cannot change it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -81,7 +82,11 @@ class Simulations(Resamples):
 
     @cached_property
     def _draw(self) -> Any:
-        draw, key = resimulator(self.problem.function, self.simulate, self.params), make_key(self.seed)
+        def simulate(key: Array, params: Any, row: Any) -> Any:
+            require_random(self.simulate, params, row)
+            return self.simulate(key, params, row)
+
+        draw, key = resimulator(self.problem.function, simulate, self.params), make_key(self.seed)
         return jax.jit(jax.vmap(lambda member: {str(i): v for i, v in draw(jax.random.fold_in(key, member)).items()}))
 
     def slab(self, members: np.ndarray) -> Slab:
@@ -122,10 +127,17 @@ def choose_resamples(
         units = BlockUnits(data.rows, _block_length(solution, block_length))
     if method != "parametric":
         return Resamples(problem.recentred(solution.natural), covariance, units, reps, seed)
-    if (simulate := simulate or getattr(problem, "simulator", None)) is None:
+    if not callable(simulate := simulate or getattr(problem, "simulator", None)):
         raise InputError("A parametric bootstrap needs simulate=, a function of (key, params, row).")
     params = problem.parameters.layout.unflatten(solution.outcome.estimate)
     return Simulations(problem, units.covariance(units.original, covariance), units, reps, seed, simulate, params)
+
+
+def require_random(simulate: Callable[..., Any], *arguments: Any) -> None:
+    """A simulator is traced once, so draws from NumPy would be the same in every sample."""
+    traced = jax.make_jaxpr(lambda key: (simulate(key, *arguments), None)[1])(make_key(0)).jaxpr
+    if not any(value is traced.invars[0] for step in traced.eqns for value in step.invars):
+        raise InputError("simulate does not use its key, so all its samples would be equal. Draw with jax.random.")
 
 
 def _block_length(solution: Solution, given: int | None) -> int:

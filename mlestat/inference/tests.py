@@ -23,6 +23,16 @@ def wald_test(null: Null, estimate: Array, variance: Variance) -> TestResult:
     return _quadratic_test(f"Wald test of {null.text}", null, *null.at(estimate), variance)
 
 
+def require_identified(null: Null, solution: Solution) -> None:
+    """A value on an edge can switch off other parameters, as a mixture weight of zero does. Only a refit shows it."""
+    try:
+        restricted = null.maximise(solution.problem.criterion, solution)
+    except InputError:  # unlike the other tests, Wald's can reject a null under which the data are impossible
+        return
+    if restricted.outcome.cause is Cause.RIDGE:
+        raise _irregular(null, restricted, solution)
+
+
 def score_test(null: Null, solution: Solution) -> TestResult:
     """The Wald test of one Newton step away from the restricted fit, which makes it robust with the covariance."""
     problem, name = solution.problem, f"Score test of {null.text}"
@@ -84,13 +94,18 @@ def _restricted(
     if solution.problem.data.is_traced:
         raise InputError(f"The {name} needs a further fit, so it cannot run under jit, vmap or grad.")
     restricted = null.maximise(criterion, solution)
-    cause, layout = restricted.outcome.cause, solution.problem.parameters.layout
+    cause = restricted.outcome.cause
     if not cause.status.ok and cause not in allowed and not (cause is solution.outcome.cause is Cause.RUNAWAY):
-        raise InputError(
-            f"With {null.text}, the status is {cause.status} in {listing(layout.named(restricted.outcome.culprits))}, "
-            "so the statistic is not chi-square. Simulate it under the null instead."
-        )
+        raise _irregular(null, restricted, solution)
     return restricted
+
+
+def _irregular(null: Null, restricted: Restricted, solution: Solution) -> InputError:
+    names = listing(solution.problem.parameters.layout.named(restricted.outcome.culprits))
+    return InputError(
+        f"With {null.text}, the status is {restricted.outcome.cause.status} in {names}, so the statistic is not "
+        "chi-square. Simulate it under the null instead."
+    )
 
 
 def _noting(result: TestResult, restricted: Restricted, solution: Solution) -> TestResult:

@@ -127,6 +127,15 @@ class Design(Mapping[str, np.ndarray]):
         """Equal for two designs only if they use the same levels, centres and knots."""
         return self._formula(key).coding
 
+    def require_coded_as(self, fitted: "Design | None", keys: Sequence[str]) -> None:
+        """Coefficients mean nothing for the same keyword with other levels, centres or knots."""
+        for key, formula in () if fitted is None else fitted._formulas.items():
+            if key in keys and formula.labels is not None and self.coding(key) != formula.coding:
+                raise InputError(
+                    f"{self._formula(key).title} has other terms, levels, centres or knots than in the fit. Code new "
+                    "data with the design that was fitted, as in data.apply(frame)."
+                )
+
     def find_column(self, name: str, option: str) -> Column:
         """The column of the frame, or the scalar, that an option such as `weights` names."""
         formula, own = self._formulas.get(name), self._frame.columns.get(name)

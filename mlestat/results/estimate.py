@@ -17,7 +17,7 @@ from mlestat.fitting.problem import Solution
 from mlestat.inference import profile, tests, wald
 from mlestat.inference.delta import Transformed, per_row, transform
 from mlestat.inference.hypothesis import TestResult
-from mlestat.inference.nulls import Null, read_null
+from mlestat.inference.nulls import FixedValues, Null, read_null
 from mlestat.inputs.layout import Layout, listing
 from mlestat.numerics.arrays import Array, is_traced, namespace
 from mlestat.numerics.limits import require_room
@@ -41,6 +41,7 @@ class Description:
     df: Array
     notes: tuple[str, ...] = ()
     groups: np.ndarray | None = None  # the labels along a first axis
+    periods: np.ndarray | None = None  # of the elements that are angles, and zero for the others
 
 
 @dataclass(eq=False)
@@ -118,6 +119,9 @@ class Estimate:
         self._require_single("predict")
         with jax.default_device(current_device()):  # each process predicts for its own rows, and waits for no other
             bound = bind(function, "The function", self._description.layout, data)
+        if bound.data.design is not None and self._source is not None:
+            read = [bound.data.columns[position].name for position in bound.program.graph.columns]
+            bound.data.design.require_coded_as(self._source.solution.problem.data.design, read)
         with np.errstate(all="ignore"):
             return self._derive(*per_row(bound, self._vector, self._basis), "Predictions")
 
@@ -215,7 +219,17 @@ class Estimate:
 
     def _read_null(self, null: Any) -> Null:
         described = self._description
-        return read_null(null, described.layout, described.lower, described.upper, described.held)
+        read = read_null(null, described.layout, described.lower, described.upper, described.held)
+        if isinstance(read, FixedValues) and described.periods is not None:
+            return replace(read, values=read.values + self._turns(read.values, read.positions))
+        return read
+
+    def _turns(self, values: Array, positions: np.ndarray) -> Array:
+        """The whole periods by which these elements of the estimate exceed the values."""
+        if self._description.periods is None:
+            return np.zeros(positions.size)
+        periods = self._description.periods[positions]
+        return periods * ((self._vector[positions] - values) / np.where(periods > 0, periods, np.inf)).round()
 
     def _unflatten(self, array: Array) -> Any:
         return self._description.layout.unflatten(array, axis=self._vector.ndim - 1)
@@ -254,7 +268,7 @@ class Estimate:
             )
             warn(notes[0])
         endless = np.full(found.constant.size, np.inf)
-        changes = {"layout": layout, "lower": -endless, "upper": endless, "held": found.constant}
+        changes = {"layout": layout, "lower": -endless, "upper": endless, "held": found.constant, "periods": None}
         description = replace(self._description, **changes, title=title, notes=tuple(notes))  # type: ignore[arg-type]
         return Estimate(found.vector, found.basis, self._meat, description, None)._checked()
 

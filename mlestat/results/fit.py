@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -187,7 +188,10 @@ class Fit(Estimate):
                 return nested.compare_nested(self._maximum("A test"), null._maximum("A test"))
         if method == "wald":
             self._require_estimate()
-            return super().test(null)
+            result = super().test(null)
+            if not callable(null) and (read := self._read_null(null)).signs.any():
+                self._ask("A test of a null on a boundary", partial(tests.require_identified, read))
+            return result
         if method not in TESTS:
             raise InputError(f'method must be "wald", "lr", "score" or "s", not {method!r}.')
         return self._ask("A test", lambda solution: TESTS[method](self._read_null(null), solution))
@@ -203,6 +207,8 @@ class Fit(Estimate):
 
     def vuong_test(self, other: "Fit", correction: str | None = None) -> TestResult:
         """Whether this model or another, not nested in it, is nearer the truth. `correction` is "aic" or "bic"."""
+        if not isinstance(other, Fit):
+            raise InputError(f"vuong_test needs another fit, not a {type(other).__name__}.")
         with other._solution("vuong_test").problem.revisited():
             return self._ask("vuong_test", specification.vuong_test, other._solution("vuong_test"), correction)
 
@@ -293,7 +299,7 @@ class Fit(Estimate):
 def describe(problem: Problem, covariance: str, df: Array) -> tuple[Description, Report]:
     own = problem.parameters
     description = Description(own.layout, own.lower, own.upper, own.held, problem.title, covariance, df)
-    return description, Report(own.size, problem.refuse_criteria())
+    return replace(description, periods=getattr(problem, "periods", None)), Report(own.size, problem.refuse_criteria())
 
 
 register(Fit, "_numbers")

@@ -134,6 +134,15 @@ class GroupedFit(Fit):
         blank = np.full((len(self.names), 2), np.nan)
         return np.array([blank if own is None else own for own in self._each(lambda fit: fit._profile_limits(level))])
 
+    def _notes(self) -> list[str]:
+        """A caution is about a range of some element, so the groups at the extremes show if any has one."""
+        members, estimates = self._details.members, self._vector[self.ok]
+        if members is None or not estimates.size:
+            return super()._notes()
+        extremes = estimates[np.union1d(estimates.argmin(axis=0), estimates.argmax(axis=0))]
+        cautions = dict.fromkeys(filter(None, map(members.problem.caution, extremes)))
+        return super()._notes() + [f"For some groups: {caution}" for caution in cautions]
+
     def _tidy(self, level: float) -> dict[str, Any]:
         repeat = lambda values: np.repeat(values, len(self.names))
         return super()._tidy(level) | {"status": repeat(self.status).tolist(), "nobs": repeat(self.nobs)}
