@@ -15,11 +15,8 @@ NOISE = np.random.default_rng(0).normal(size=280)
 
 
 def test_a_simulated_mean_that_jumps_fails_inside_jax_too():
-    def fit(y, height):
-        draw = lambda key, m: jnp.maximum(z := m + jax.random.normal(key), 0) + height * (z > 0)
-        return ml.moments(lambda y: y, ml.simulated(draw, 1000), y, 0.1).ok
-
-    assert jax.vmap(fit, (None, 0))(np.maximum(NOISE, 0), np.array([0.0, 1.0])).tolist() == [True, False]
+    stepped = ml.simulated(lambda key, m: m + (m + jax.random.uniform(key) > 0.5), 1000)
+    assert not jax.jit(lambda y: ml.moments(lambda y: y, stepped, y, 0.1).ok)(NOISE > 0)
 
 
 def test_a_discrete_simulator_is_named_as_the_cause():

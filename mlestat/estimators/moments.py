@@ -88,21 +88,26 @@ class _Moments(MomentProblem):
 
     def _jumps(self, point: Array, steps: Array) -> Array:
         """More nodes cure the error of a curved mean, but not that of one with jumps."""
-        found = np.False_
-        for step in steps:
-            found |= self._unexplained(point, step, 200, self._unexplained(point, step, 4, np.True_))
-        return found
+        along = lambda step: self._unexplained(point, step, 200, self._unexplained(point, step, 4, np.True_))
+        return jax.vmap(along)(steps).any() if self.data.is_traced else any(map(along, steps))
 
     def _unexplained(self, point: Array, step: Array, nodes: int, in_doubt: Array) -> Array:
         """Whether the moments' derivative fails to account for their change, over a step to each side."""
         assert self.stage is not None
         xp, weight = namespace(point), self.stage.weight
-        at = lambda along: self.conditions.at(self.parameters.natural(point + along * step))
-        slope = lambda along: at(along)[1] @ self.parameters.jacobian(point + along * step) @ step
-        places, shares = map(xp.asarray, np.polynomial.legendre.leggauss(nodes))
-        explain = lambda state: (state[0] + 1, state[1] - shares[state[0]] * slope(places[state[0]]))
-        gap = repeat(lambda state: in_doubt & (state[0] < nodes), explain, (0, at(1)[0] - at(-1)[0]))[1]
-        return in_doubt & (xp.linalg.norm(gap @ weight) > 0.1 * xp.linalg.norm(slope(0) @ weight) + 1e-3)
+        # Each place, with the shares of the value and of the slope there. One loop over them compiles quickest.
+        inner = [(place, 0, share) for place, share in zip(*np.polynomial.legendre.leggauss(nodes))]
+        rule = xp.asarray([(-1, -1, 0), (1, 1, 0), *inner])
+
+        def add(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            (place, of_value, of_slope), (i, change, explained) = rule[state[0]], state
+            value, jacobian = self.conditions.at(self.parameters.natural(point + place * step))
+            slope = jacobian @ self.parameters.jacobian(point + place * step) @ step
+            return i + 1, change + of_value * value @ weight, explained + of_slope * slope @ weight
+
+        zeros = xp.zeros(weight.shape[1])
+        _, change, explained = repeat(lambda state: in_doubt & (state[0] < len(rule)), add, (0, zeros, zeros))
+        return xp.linalg.norm(change - explained) > 0.05 * xp.linalg.norm(explained) + 1e-3
 
 
 @jointly

@@ -85,7 +85,7 @@ def _search(residual: Callable[[Array], Array], start: Array, sizes: Array) -> t
     rounding = abs(jacobian) @ (abs(point) + abs(point - start)) + sizes.min()
     inverted, gaps = jnp.linalg.inv(jacobian), abs(residual(point))
     condition = jnp.trace(abs(inverted) @ abs(jacobian))  # whatever the units of x and y
-    # At a fold or an asymptote of f, the last digit of y decides the derivative.
-    beside = point + inverted @ (gaps + EPSILON * sizes + _TINY)
+    # At a fold or an asymptote of f, the last digits of y decide the derivative.
+    beside = point + inverted @ (gaps + 64 * EPSILON * sizes + _TINY)
     drift = jnp.trace(abs(inverted @ (jax.jacfwd(residual)(beside) - jacobian)))
     return point, (gaps <= 1e-10 * rounding).all() & (condition < 1e14) & (drift < 0.1)
