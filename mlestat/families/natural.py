@@ -138,7 +138,10 @@ class ExponentialFamily(Family):
         return self.support.log_integral(partial(self._log_unnormalised, eta))
 
     def _kernel(self, eta: Array, statistic: Array) -> Array:
-        return _product(eta, statistic) - self._log_partition(eta)
+        if self.log_partition is not None:
+            return _product(eta, statistic) - self._log_partition(eta)
+        # A loop hides the quadrature from the engine, which would take each node for an edge of the support.
+        return _product(eta, statistic) - jax.lax.map(self._log_partition, eta[None])[0]
 
     def _start(self, mean: Array) -> Array:
         """The first of some simple vectors at which the log-partition is finite and convex."""

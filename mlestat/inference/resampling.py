@@ -83,8 +83,9 @@ class Simulations(Resamples):
     @cached_property
     def _draw(self) -> Any:
         def simulate(key: Array, params: Any, row: Any) -> Any:
-            require_random(self.simulate, params, row)
-            return self.simulate(key, params, row)
+            if (drawn := self.simulate(key, params, row)) is not row:  # which has a refusal of its own
+                require_random(self.simulate, params, row)
+            return drawn
 
         draw, key = resimulator(self.problem.function, simulate, self.params), make_key(self.seed)
         return jax.jit(jax.vmap(lambda member: {str(i): v for i, v in draw(jax.random.fold_in(key, member)).items()}))
