@@ -20,6 +20,7 @@ from mlestat.results.grouped import Details, GroupedFit
 from mlestat.results.large import LargeFit
 
 FORMAT = 1
+_DESCRIBED = ("lower", "upper", "held", "title", "covariance", "df", "notes", "groups")
 
 
 def restore(record: dict[str, Any]) -> Any:
@@ -29,12 +30,11 @@ def restore(record: dict[str, Any]) -> Any:
         keys = ("estimate", "replicates", "influence", "counts", "scheme", "failures")
         return Bootstrap(*(record[key] for key in keys))
     layout = Layout(flatten(record["tree"], "")[0], tuple(Leaf(*leaf) for leaf in record["leaves"]))
-    keys = ("lower", "upper", "held", "title", "covariance", "df", "notes", "groups")  # type: ignore[assignment]
     common = (
         record["vector"],
         record["basis"],
         record["meat"],
-        Description(layout, *(record[key] for key in keys)),
+        Description(layout, *(record[key] for key in _DESCRIBED), periods=record.get("periods")),
         None,
     )
     if "status" not in record:
@@ -58,9 +58,9 @@ def _record(result: Estimate) -> dict[str, Any]:
         "basis": np.asarray(result._basis),
         "meat": np.asarray(result._meat),
     }
-    record |= {
-        key: getattr(own, key) for key in ("lower", "upper", "held", "title", "covariance", "df", "notes", "groups")
-    }
+    record |= {key: getattr(own, key) for key in _DESCRIBED}
+    if own.periods is not None:
+        record["periods"] = own.periods
     if not isinstance(result, Fit):
         return record
     report = replace(result._report, facts=result._facts())

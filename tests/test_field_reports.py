@@ -31,7 +31,7 @@ def test_a_wald_test_on_an_edge_needs_the_other_parameters_identified():
 
 
 def test_an_angle_is_tested_modulo_a_turn():
-    fit = ml.families.von_mises.fit(np.pi + NOISE)
+    fit = pickle.loads(pickle.dumps(ml.families.von_mises.fit(np.pi + NOISE)))
     loc, se = fit.params["loc"], fit.se["loc"]
     for turn in (-2 * np.pi, 0, 2 * np.pi):
         assert_allclose(fit.test({"loc": loc + turn + 2 * se}).statistic, 4)

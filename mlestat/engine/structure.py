@@ -194,8 +194,8 @@ def _narrowest_cut(frontier: set[Node]) -> list[Node]:
                 cut = cut - {node} | sources
         if all(member.is_real for member in cut) and (best is None or width(cut) < width(best)):
             best = cut
-    assert best is not None
-    return sorted(best, key=lambda node: node.birth)
+    leaves = {node for node in ancestry(frontier) if node.depends and not node.inputs}
+    return sorted(leaves if best is None or width(leaves) < width(best) else best, key=lambda node: node.birth)
 
 
 def _reach(node: Node) -> int:

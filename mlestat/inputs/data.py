@@ -242,7 +242,7 @@ class Data:
         if absent.any() and missing == "raise":
             raise InputError(
                 f"Column {column.name!r} is missing (NaN) in {self.describe_rows(absent)}. "
-                'Fill those values in, or pass missing="drop".'
+                'Fill those values in, or pass missing="drop" to an estimator.'
             )
         return absent if absent.any() else None
 

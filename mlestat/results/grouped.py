@@ -1,6 +1,7 @@
 """One fit for each label."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -71,7 +72,9 @@ class GroupedFit(Fit):
         return iter(self.groups)
 
     def __getitem__(self, label: Any) -> Fit:
-        position = self._positions.get(_hashable(label, self.groups.dtype))
+        position = None
+        with suppress(ValueError):  # text that is no date, among dates
+            position = self._positions.get(_hashable(label, self.groups.dtype))
         if position is None:
             raise KeyError(f"There is no group {label!r}. {suggest(label, self.groups[:1000])}")
         message, culprits = self._details.verdicts.get(position, (None, ()))

@@ -83,6 +83,8 @@ class LargeFit(Fit):
         if method == "wald":
             self._require_estimate()
             self._require_few("The test", read.signs.size)
+            if quantity is None and read.signs.any():
+                self._require_identified(null, read)
             read = read if quantity is None else Restrictions(quantity)
             with np.errstate(all="ignore"):
                 return tests.wald_test(read, self._vector, self._exact_along(read.at(self._vector)[1])._variance)
@@ -93,6 +95,13 @@ class LargeFit(Fit):
         with found[0].problem.revisited():
             own = Fit.assemble(found[0])._read_null(null) if found[1] is None else Restrictions(found[1])
             return TESTS[method](own, found[0])
+
+    def _require_identified(self, null: Any, read: Any) -> None:
+        """As for any fit, where the null leaves the table alone."""
+        found = self._maximum("A test of a null on a boundary").beside_table(None)
+        if found is not None and self._effects is not None and not _any_within(read.positions, self._effects.span):
+            with found[0].problem.revisited():
+                tests.require_identified(Fit.assemble(found[0])._read_null(null), found[0])
 
     @property
     def _variances(self) -> Array:
