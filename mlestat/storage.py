@@ -34,7 +34,7 @@ def restore(record: dict[str, Any]) -> Any:
         record["vector"],
         record["basis"],
         record["meat"],
-        Description(layout, *(record[key] for key in _DESCRIBED), periods=record.get("periods")),
+        Description(layout, **{key: record[key] for key in _DESCRIBED}, periods=record.get("periods")),
         None,
     )
     if "status" not in record:

@@ -15,6 +15,7 @@ def mean_of(y, **options):
     return ml.mle(lambda mean, y: -((y - mean) ** 2) / 2, y, 0.0, **options)
 
 
+@pytest.mark.slow
 def test_intervals_match_scipy_and_the_definition_of_the_studentised_one():
     result = ml.mle(normal, Y, NORMAL).bootstrap(20_000)
     variance = result.delta(lambda p: p["sigma"] ** 2)
@@ -31,6 +32,7 @@ def test_intervals_match_scipy_and_the_definition_of_the_studentised_one():
     assert result.to_frame().term.tolist() == ["mu", "sigma"]
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_replicates_in_any_batch():
     fit = mean_of(Y)
     replicates = fit.bootstrap(50, seed=3).replicates
@@ -39,6 +41,7 @@ def test_a_seed_gives_the_same_replicates_in_any_batch():
     assert not np.allclose(fit.bootstrap(5, seed=4).replicates, replicates[:5])
 
 
+@pytest.mark.slow
 def test_frequencies_are_resampled_as_rows_and_weights_travel_with_theirs():
     repeats = 1 + np.arange(60) % 4
     for options in ({"frequencies": repeats}, {"weights": repeats}):
@@ -46,6 +49,7 @@ def test_frequencies_are_resampled_as_rows_and_weights_travel_with_theirs():
         assert fit.bootstrap(3000).se == pytest.approx(fit.se, rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_scheme_follows_the_covariance():
     random = np.random.default_rng(0)
     y = random.normal(size=40).repeat(10) + random.normal(size=400)
@@ -63,12 +67,14 @@ def test_the_scheme_follows_the_covariance():
         assert_allclose(alone._replicates.se, result._replicates.se[:8])
 
 
+@pytest.mark.slow
 def test_the_parametric_studentised_interval_is_exact_for_a_scale():
     fit = ml.mle(exponential, Y[:8], ml.positive(1.0))
     result = fit.bootstrap(10_000, simulate=lambda key, rate, _: jax.random.exponential(key) / rate)
     assert_allclose(result.confint(method="studentised"), stats.gamma.ppf([0.025, 0.975], 8) / Y[:8].sum(), rtol=0.04)
 
 
+@pytest.mark.slow
 def test_over_identified_moments_are_recentred():
     fit = ml.gmm(linear_iv, instruments(800, invalid=1.5), THREE)
     assert fit.j_test().pvalue < 1e-10
@@ -98,6 +104,7 @@ def test_invalid_requests_are_refused():
             mean_of(Y).bootstrap(**options)
 
 
+@pytest.mark.slow
 def test_intervals_cover():
     samples = np.random.default_rng(0).gamma(4, 0.25, (120, 60))
     results = [mean_of(y, cov="sandwich").bootstrap(300, seed=i) for i, y in enumerate(samples)]

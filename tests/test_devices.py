@@ -222,10 +222,12 @@ def launch(*calls):
                 print(log.read())
 
 
+@pytest.mark.slow
 def test_four_devices():
     launch("four_devices()")
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

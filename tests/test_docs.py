@@ -27,7 +27,7 @@ CLASSES = {
     "Study": (Study, set()),
     "Test": (TestResult, {"brief", "chi_square"}),
     "Table": (Summary, set()),
-    "Design": (Design, {"coding", "evaluate", "find_column", "require_finite", "get", "items", "keys", "values"}),
+    "Design": (Design, {"coding", "evaluate", "find_column", "require_coded_as", "require_finite", *dir(dict)}),
     "Support": (ml.Support, set()),
 }
 
@@ -54,6 +54,7 @@ def names_in_code(text):
 
 
 @each_page
+@pytest.mark.slow
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")

@@ -98,6 +98,7 @@ def test_robust_errors_of_all_parameters_and_of_their_combinations(fit, peer, da
     assert_allclose(chosen.cov, matrix @ expected @ matrix.T, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_tests_and_profiles(fit, peer, data):
     contrast = np.eye(GROUPS + 2)[[3, GROUPS]] - [[1], [0]] * np.eye(GROUPS + 2)[4]
     wald = fit.test(lambda p: jnp.array([p["alpha"][3] - p["alpha"][4], p["beta"][0]]))

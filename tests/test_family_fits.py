@@ -177,6 +177,7 @@ def test_fits_under_transformations():
     assert_allclose(slopes, (X - X.mean()) / X.std() / X.size)
 
 
+@pytest.mark.slow
 def test_expected_information():
     fit = families.normal.fit(X, fixed={"mean": 0}, cov="expected")
     assert_allclose(fit.se["sd"], np.sqrt(np.mean(X**2) / 2 / X.size))
@@ -189,6 +190,7 @@ def test_expected_information():
         ml.mle(lambda mean, x: -((x - mean) ** 2), X, 0.0, cov="expected")
 
 
+@pytest.mark.slow
 def test_simulation_needs_no_simulator():
     fit = families.exponential.fit({"x": X})
     assert_allclose(fit.bootstrap(500, method="parametric").se["rate"], fit.se["rate"], rtol=0.12)

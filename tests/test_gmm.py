@@ -152,6 +152,7 @@ def test_frequencies_equal_repeated_rows_and_weights_have_no_scale(weighting):
         assert_allclose(one.j_test().statistic, other.j_test().statistic, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_misspecified_errors_match_the_spread_of_estimates_with_an_invalid_instrument():
     data = instruments(400 * 600, invalid=3.0)
     many = ml.gmm(linear_iv, data, THREE, by=np.arange(400 * 600) // 600)

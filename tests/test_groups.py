@@ -13,6 +13,7 @@ LABELS = RANDOM.permutation(np.repeat([f"site {i:02}" for i in range(SIZES.size)
 Y = RANDOM.normal(5, 3, LABELS.size)
 
 
+@pytest.mark.slow
 def test_unsorted_uneven_groups_get_their_own_estimates():
     fit, want = ml.mle(normal, Y, NORMAL, by=LABELS), pd.Series(Y).groupby(LABELS)
     assert fit.groups.tolist() == list(want.groups)
@@ -35,6 +36,7 @@ def test_one_group_is_a_full_fit():
         fit["site 99"]
 
 
+@pytest.mark.slow
 def test_weights_frequencies_and_dropped_rows_follow_their_groups():
     weights, y = 1 + np.arange(Y.size) % 5, np.where(np.arange(Y.size) % 50 == 7, np.nan, Y)
     for option in ("weights", "frequencies"):
@@ -69,6 +71,7 @@ def test_boundaries_and_impossible_rows_stay_within_their_group():
     assert "row 50" in fit[5].message
 
 
+@pytest.mark.slow
 def test_other_covariances_and_labels_by_name():
     data = counts(1500) | {"day": np.arange(1500).astype("M8[D]")[np.arange(1500) % 15], "firm": np.arange(1500) % 7}
     fit, own = ml.mle(poisson, data, THREE, by="day"), take(data, slice(2, None, 15))

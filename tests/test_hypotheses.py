@@ -142,6 +142,7 @@ def test_tests_have_their_size_and_the_information_matrix_test_has_power():
     assert ml.mle(poisson, counts(1000, dispersion=0.5), THREE).information_matrix_test().pvalue < 0.01
 
 
+@pytest.mark.slow
 def test_the_boundary_test_has_its_size():
     samples = np.random.default_rng(0).normal(size=(150, 30))
     fits = (ml.mle(normal, y, NORMAL | {"mu": ml.positive(1.0)}) for y in samples)

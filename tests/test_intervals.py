@@ -124,7 +124,8 @@ def test_a_profile_ends_at_the_edge_of_the_support():
 def test_a_profile_that_levels_off_is_not_followed_into_rounding():
     data = {"x": np.ones((30, 1)), "y": 1.0 * np.random.default_rng(0).binomial(20, 0.1, 30)}
     fit = ml.mle(negative_binomial, data, {"beta": np.zeros(1), "dispersion": ml.positive(1.0)})
-    assert (fit.status, fit.confint(method="profile")["dispersion"][0]) == ("converged", 0)
+    assert fit.status == "converged"
+    assert fit.confint(method="profile")["dispersion"][0] == 0
 
 
 def test_profiles_beside_a_boundary_let_it_go():

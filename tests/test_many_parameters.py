@@ -111,6 +111,7 @@ def test_the_first_stage_decides_where_newton_starts():
     assert ml.mle(loglik, [2 * np.pi] * 2, 0.0, solver=optax.adam(6.0)).params == pytest.approx(2 * np.pi)
 
 
+@pytest.mark.slow
 def test_a_first_stage_hides_no_runaway_and_serves_large_fits(without_hessian, data):
     separated = {"x": np.array([-2.0, -1, 1, 2]), "y": np.array([-1.0, -1, 1, 1])}
     loglik = lambda slope, row: jax.nn.log_sigmoid(row["y"] * row["x"] * slope)

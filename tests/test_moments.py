@@ -45,6 +45,7 @@ def test_beta_moments_match_the_closed_form():
     assert_allclose(fit.cov, slopes @ np.cov(powers(x), ddof=0) @ slopes.T / 300, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_mean_by_integration_equals_the_closed_form():
     fit = ml.moments(powers, ml.integrated(normal, ml.Support.real), X, NORMAL)
     assert_allclose(list(fit.params.values()), [X.mean(), X.std()], rtol=1e-8)

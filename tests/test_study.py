@@ -20,6 +20,7 @@ def fit_rate(y, cov=None):
     return ml.mle(exponential, y, ml.positive(1.0), cov=cov)
 
 
+@pytest.mark.slow
 def test_the_estimate_is_consistent_normal_and_efficient():
     n = np.array([10, 1000])
     result = ml.study(waits, fit_rate, 2.0, n=n.tolist(), reps=3000)
@@ -34,6 +35,7 @@ def test_the_estimate_is_consistent_normal_and_efficient():
     assert result.to_frame().n.tolist() == [10, 1000]
 
 
+@pytest.mark.slow
 def test_the_beta_mle_beats_the_moment_estimator():
     def moments(x):
         share = x.mean() * (1 - x.mean()) / x.var() - 1
@@ -49,6 +51,7 @@ def test_the_beta_mle_beats_the_moment_estimator():
     assert np.isnan(other.coverage["a"])
 
 
+@pytest.mark.slow
 def test_under_a_wrong_model_only_the_sandwich_covers_the_projection():
     lognormal = lambda key, _, n: jnp.exp(0.5 * jax.random.normal(key, (n,)))
     options = {"truth": 0.0, "target": np.exp(-0.125), "n": 500, "reps": 2000, "level": 0.8}
@@ -58,6 +61,7 @@ def test_under_a_wrong_model_only_the_sandwich_covers_the_projection():
     assert model.coverage == pytest.approx(1 - 2 * stats.norm.sf(1.2816 / np.sqrt(np.expm1(0.25))), abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_poisson_log_rate_has_no_estimate_as_often_as_theory_says():
     simulate = lambda key, theta, n: jax.random.poisson(key, jnp.exp(theta), (n,))
     result = ml.study(simulate, lambda y: ml.mle(log_rate, y, 0.0), np.log(0.4), n=5, reps=600)
@@ -65,6 +69,7 @@ def test_the_poisson_log_rate_has_no_estimate_as_often_as_theory_says():
     assert np.isnan(result.estimates).mean() == pytest.approx(result.failures)
 
 
+@pytest.mark.slow
 def test_a_maximum_on_a_boundary_is_an_estimate():
     estimator = lambda y: ml.mle(lambda mean, y: -((y - mean) ** 2) / 2, y, ml.positive(1.0))
     result = ml.study(lambda key, mean, n: mean + jax.random.normal(key, (n,)), estimator, 0.0, n=4, reps=60)

@@ -130,6 +130,7 @@ def test_the_error_owns_up_to_rounding(density, parameters, limit):
     assert abs(log_integral) < 3 * error < 3 * limit
 
 
+@pytest.mark.slow
 def test_random_densities_integrate_to_one():
     rng = np.random.default_rng(0)
     size = lambda low, high: 10 ** rng.uniform(low, high)
@@ -205,6 +206,7 @@ def test_expectation_of_a_pytree_and_its_gradient():
     np.testing.assert_allclose([*slope["x"], slope["tail"]], [-0.25, -0.5, -math.exp(-2)], rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_moments_of_a_t_are_right_or_refused():
     variance = lambda df: Support.real.expectation(jnp.square, lambda x: student(x, df, 0.0))
     np.testing.assert_allclose(jax.vmap(variance)(np.array([5, 2.5, 2, 1])), [5 / 3, 5, np.nan, np.nan], 1e-10)
@@ -222,6 +224,7 @@ def test_an_overflow_does_not_pass_for_convergence():
     np.testing.assert_allclose(jax.vmap(generating)(np.array([0.5, 1.0, 2.0])), [2, np.nan, np.nan], 1e-10)
 
 
+@pytest.mark.slow
 def test_refusals_name_their_cause_and_give_nan_under_a_trace():
     log_partition = lambda eta, **options: Support.counts.log_integral(
         lambda k: eta[0] * k - eta[1] * gammaln(k + 1), **options

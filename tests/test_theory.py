@@ -44,6 +44,7 @@ def test_three_estimators_agree_and_follow_a_change_of_parameters(family, name, 
     assert_allclose(fit.loglik, built_in.loglik)
 
 
+@pytest.mark.slow
 def test_the_log_rate_has_a_variance_of_one_over_n_rate():
     x = draw("poisson", 100, rate=5000)
     fit = POISSON.fit(x, cov="expected")
@@ -62,6 +63,7 @@ def test_moment_estimates_of_a_beta():
     assert_allclose(fit.cov, slopes @ np.cov([x, x**2], bias=True) @ slopes.T / x.size)
 
 
+@pytest.mark.slow
 def test_a_log_partition_that_is_computed():
     x, eta = draw("gamma"), np.array([1.5, -0.25])
     shape, _, scale = stats.gamma.fit(x, floc=0)
@@ -72,6 +74,7 @@ def test_a_log_partition_that_is_computed():
         GAMMA.mean([1.5, 0.25])
 
 
+@pytest.mark.slow
 def test_the_three_forms_of_the_information():
     eta, real = np.array([0.5, -0.125]), ml.Support.real
     covariance = [[4, 16], [16, 96]]  # of x and its square, for a mean of 2 and a variance of 4
@@ -119,6 +122,7 @@ def test_raw_squares_are_accurate_or_refused(mean):
         assert_allclose(fit.se[1], x.size**-0.5 / 2**0.5 / x.var(), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_bounds_and_divergences_of_any_density():
     logpdf, real, params = families.normal.logpdf, ml.Support.real, {"sd": 2, "mean": 1e6}
     bound = ml.cramer_rao_bound(logpdf, real)(params, n=10)

@@ -39,6 +39,7 @@ def test_a_fit_comes_out_of_jit_with_its_inference():
         fit.scores()
 
 
+@pytest.mark.slow
 def test_a_failed_fit_under_vmap_is_nan_and_disturbs_no_other():
     y = np.array([[1.0, 2, 3], [0, 0, 0], [1, np.nan, 2], [4, 4, 1]])
     fit = jax.vmap(lambda y: ml.mle(log_rate, y, 0.0))(y)
@@ -96,6 +97,7 @@ def test_moments_with_a_traced_constrained_start():
     assert_allclose(fit.params["scale"], Y.var() / Y.mean())
 
 
+@pytest.mark.slow
 def test_an_unused_branch_does_not_poison_a_traced_fit():
     hurdle = lambda p, y: jnp.where(y > 0, jnp.log(p) + (p - 1) * jnp.log(y), 0.0)
     y = np.array([0.0, 0.2, 0.5, 0.0, 0.9] * 4)

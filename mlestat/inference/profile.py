@@ -19,6 +19,7 @@ from mlestat.solver.newton import Strategy
 from mlestat.solver.objective import Objective
 from mlestat.solver.outcome import Cause
 
+_STRIDE = 4.0  # on a log scale; a longer one may land in rounding
 _STIFF = 1e4  # over the squared width of a step
 
 
@@ -79,6 +80,8 @@ class Profile:
             if step @ step < 4e-3 * critical**2 and drift * (step @ step) ** 1.5 < 4e-6 * critical**2:
                 return float(value[0] + pull @ step)
             point, before = point + root @ step, step @ step
+            if np.abs((point - outcome.point) * parameters.logarithmic).max() > _STRIDE:
+                return None
             natural, found = parameters.natural(point), objective.evaluate(point)
             require_no_higher(
                 found.value if found.is_finite else -np.inf, natural, outcome.value, parameters.layout.names
@@ -93,7 +96,7 @@ class Profile:
     def _walk(self, side: float, critical: float) -> float:
         """Step outwards until the limit is passed, or the profile has levelled off. Further out lies rounding."""
         near, step, level = self._origin(), self._width(), 0
-        least, most = step * 1e-9, 4.0 if self.scale.logarithmic[0] else np.inf
+        least, most = step * 1e-9, _STRIDE if self.scale.logarithmic[0] else np.inf
         if self.open_side:
             parameters = self.solution.problem.parameters
             inland = self.quantity.first(parameters.natural(parameters.away_from_edges(near.point)))[0][0]

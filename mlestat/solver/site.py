@@ -156,10 +156,16 @@ class Site:
         step = np.where(np.isfinite(self.spread), np.minimum(1e-5 * self.spread, 1e-4 * self.extent), 0)
         step = np.maximum(step, 2 * self.objective.parameters.resolution(point)) * self.moving
         step = np.where(np.isfinite(step), step, 0) * _UNEVEN[np.arange(point.size) % _UNEVEN.size]
-        values = np.array([self.objective.value(point + i * step) for i in range(-5, 6)])
+        for stretch in (1, 100, 10_000):  # coarse rounding can hide short steps altogether
+            values = np.array([self.objective.value(point + i * stretch * step) for i in range(-5, 6)])
+            if np.ptp(values) or not np.isfinite(self.spread[self.moving]).all():
+                break
         # Each side by itself, so that a kink or a wall at the point does not pass for noise.
-        sides = [np.sqrt(np.mean(np.diff(side, 3) ** 2) / 20) for side in (values[:6], values[5:])]
-        measured = min((side for side in sides if np.isfinite(side)), default=0.0)
+        sides = [values[:6], values[5:]]
+        if not all(map(np.ptp, sides)):  # coarse rounding can leave one side level, so only the other can show it
+            sides = [side for side in (values[:5], values[6:]) if np.ptp(side)]
+        errors = [np.sqrt(np.mean(np.diff(side, 3) ** 2) / 20) for side in sides]
+        measured = min((error for error in errors if np.isfinite(error)), default=0.0)
         magnitude = float(self.evaluation.magnitude)
         # Where every row is fitted perfectly, the curvature is blind to cliffs within those steps.
         return min(max(float(measured), EPSILON * magnitude), magnitude / 10)
