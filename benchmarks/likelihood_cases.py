@@ -34,7 +34,7 @@ CASES = {
     "logit-sorted": likelihood(
         "Logit, 30 columns, sorted and column-major", "logit", 700_000, 30, GLM_PEERS, 4, sorted_column_major
     ),
-    "poisson": likelihood("Poisson, 20 columns", "poisson", 400_000, 20, GLM_PEERS | JAX_PEERS, 4),
+    "poisson": likelihood("Poisson, 20 columns", "poisson", 400_000, 20, GLM_PEERS | JAX_PEERS, 5),
     "probit": likelihood(
         "Probit, 25 columns", "probit", 200_000, 25, {"statsmodels": tools.by_statsmodels} | JAX_PEERS, 5
     ),
