@@ -18,12 +18,12 @@ def read_ratios():
 if __name__ == "__main__":
     ratios, labels = zip(*read_ratios())
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "mlestat", "font.size": 9}
-    figure, axes = plt.subplots(figsize=(9, 0.24 * len(ratios) + 0.7), layout="constrained")
+    figure, axes = plt.subplots(figsize=(11, 0.24 * len(ratios) + 0.7), layout="constrained")
     colours = ["#3b6ea5" if ratio >= 1 else "#b5482f" for ratio in ratios]
     bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:g}x" for ratio in ratios], padding=3)
-    axes.set(xscale="log", xlabel="The fastest peer's time over mlestat's, repeat calls on two CPU cores")
-    axes.set_xticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5", "1", "2", "5", "10", "20", "50"])
-    axes.margins(x=0.1, y=0.01)
+    axes.set(xscale="log", xlabel="Peer's time over mlestat's (repeat calls, two CPU cores)")
+    axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
+    axes.set(xlim=(min(*ratios, 1) / 1.6, max(ratios) * 1.6), ylim=(-1, len(ratios)))
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
