@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from agreement import assert_same
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
@@ -59,15 +60,6 @@ def fit_gmm(data, **options):
 def alone(estimator, data=DATA, **options):
     with jax.default_device(jax.local_devices()[0]):
         return estimator(data, **options)
-
-
-def assert_same(fit, expected):
-    """The solver stops once the curvature is within 5e-7 of that at the maximum, whichever way it came."""
-    assert_allclose(fit.params, expected.params, rtol=1e-8, atol=1e-9)
-    assert_allclose(fit.se, expected.se, rtol=0, atol=1e-8)
-    scale = np.outer(expected.se, expected.se)
-    assert_allclose(fit.cov / scale, expected.cov / scale, atol=1e-6)
-    assert getattr(fit, "nobs", None) == getattr(expected, "nobs", None)
 
 
 def watch_staging(patch):

@@ -15,6 +15,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from agreement import assert_same
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mlestat as ml
@@ -86,15 +87,6 @@ def fit_logit(data, **options):
 
 def fit_gmm(data, **options):
     return ml.gmm(instruments, data, START, **options)
-
-
-def assert_same(fit, expected):
-    """The solver stops once the curvature is within 5e-7 of that at the maximum, whichever way it came."""
-    assert_allclose(fit.params, expected.params, rtol=1e-8, atol=1e-9)
-    assert_allclose(fit.se, expected.se, rtol=0, atol=1e-8)
-    scale = np.outer(expected.se, expected.se)
-    assert_allclose(fit.cov / scale, expected.cov / scale, atol=1e-6)
-    assert getattr(fit, "nobs", None) == getattr(expected, "nobs", None)
 
 
 def changed(name, rows, value, data=DATA):
