@@ -47,9 +47,9 @@ def study(
     >>> import jax, mlestat as ml
     >>> simulate = lambda key, mean, n: mean + jax.random.normal(key, (n,))
     >>> estimator = lambda y: ml.mle(lambda mean, y: -((y - mean) ** 2) / 2, y, 0.0)
-    >>> result = ml.study(simulate, estimator, 3.0, n=25, reps=2000)
-    >>> print(f"{result.rmse:.1f} {result.coverage:.1f} {result.failures:.1f}")
-    0.2 0.9 0.0
+    >>> result = ml.study(simulate, estimator, 3.0, n=25, reps=20_000)
+    >>> print(f"{result.rmse:.2f} {result.coverage:.2f} {result.failures:.1f}")
+    0.20 0.95 0.0
 
     Args:
         simulate: Draws a data set of `n` rows, with `jax.random`.
