@@ -209,6 +209,15 @@ def test_an_exponential_family_reads_a_stream_once(name):
     )
 
 
+@pytest.mark.parametrize("name", ["gamma", "poisson"])
+def test_the_sandwich_of_a_stream_needs_no_further_read(name):
+    family, frame, reads = getattr(families, name), pd.DataFrame({"x": draw(name), "w": 1e3 * X}), []
+    stream = lambda rows: ml.Stream(lambda: reads.append(1) or [rows[:150], rows[150:]])
+    for rows, options in [(frame, {"weights": "w"}), (frame[["x"]], {"cov": "sandwich"})]:
+        assert_allclose(family.fit(stream(rows), **options).cov, family.fit(rows, **options).cov, rtol=1e-9)
+    assert len(reads) == 2
+
+
 def test_a_stream_of_any_family_is_checked_by_row():
     stream = lambda x: ml.Stream(lambda: np.array_split(x, 7))
     assert_allclose(vector(families.weibull.fit(stream(X)).params), stats.weibull_min.fit(X, floc=0)[::2], rtol=1e-4)

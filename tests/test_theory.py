@@ -75,6 +75,39 @@ def test_a_log_partition_that_is_computed():
 
 
 @pytest.mark.slow
+def test_a_mean_beyond_a_wall_of_the_log_partition():
+    """A normal that is cut off at zero varies less than the exponential, which is its limit."""
+    family = ml.ExponentialFamily(lambda x: (x, x**2), support=ml.Support.positive)
+    for scale in (1e-3, 1, 1e4):
+        x = draw("gamma", shape=0.5, scale=scale)
+        fit = family.fit(x, strict=False)
+        assert fit.status == "no_maximum" and "reach the sample moments" in fit.message
+        assert_allclose(fit.loglik, stats.expon(scale=x.mean()).logpdf(x).sum(), atol=0.1)
+    assert "reach the sample moments" in family.fit(x, method="moments", strict=False).message
+    with pytest.raises(ml.InputError, match="No single eta"):
+        family.natural([1, 2.01])
+    for centre in (-8.0, -1.0, 3.0):
+        cut = stats.truncnorm(-centre, np.inf, centre)
+        assert_allclose(family.natural([cut.moment(1), cut.moment(2)]), [centre, -0.5], rtol=1e-6)
+
+
+@pytest.mark.parametrize("value", ["a", ["a", "b"], None, 1j, pd.Series(["a"]), np.array(["2020"], "datetime64[D]")])
+def test_what_is_no_number_is_refused(value):
+    rate = {"rate": 1.0}
+    for call in [
+        lambda: families.poisson.logpdf(rate, value),
+        lambda: families.poisson.logsf({"rate": value}, 1.0),
+        lambda: POISSON.logpdf(0.0, value),
+        lambda: POISSON.kl(0.0, value),
+        lambda: POISSON.natural(value),
+        lambda: ml.inverse(jnp.exp, 0.0)(value),
+        lambda: ml.score(families.poisson.logpdf)({"rate": value}, 1.0),
+    ]:
+        with pytest.raises(ml.InputError):
+            call()
+
+
+@pytest.mark.slow
 def test_the_three_forms_of_the_information():
     eta, real = np.array([0.5, -0.125]), ml.Support.real
     covariance = [[4, 16], [16, 96]]  # of x and its square, for a mean of 2 and a variance of 4

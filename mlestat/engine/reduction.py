@@ -3,11 +3,12 @@
 That covers exponential families and moment estimators, whose cost then no longer depends on the number of rows.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce as fold
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,6 +20,7 @@ from mlestat.numerics.arrays import Array
 _SINGULAR = 1e-11  # an eigenvalue of the features' correlations that leaves five digits
 _FAR = 1e3  # a mean of this many standard deviations can be the cause of it
 _UNDERFLOW = 1e-200  # a smaller sum of squared weights may have lost digits
+_FEW, _LANES = 3, 512
 
 CANCELLATION = (
     "Rounding has destroyed the answer: the statistic is so far from zero, for its spread, that its "
@@ -28,19 +30,49 @@ CANCELLATION = (
 
 class Reduction(NamedTuple):
     data: Data
-    cancels: bool  # the features are so far from zero that rounding has swallowed what sets them apart
-    squared: Data | None = None  # the same under squared sampling weights, where that saves reading a stream again
+    cancels: bool
+    squared: Data | None  # the same under squared sampling weights, where that saves reading a stream again
 
 
-class _Scatter(NamedTuple):
+class Scatter(NamedTuple):
+    """Of a vector in each row. The mass is the sum of the rows' factors."""
+
     mass: float
     mean: np.ndarray
-    scatter: np.ndarray
+    covariance: np.ndarray
 
     @property
-    def covariance(self) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return self.scatter / self.mass
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.mean).all() and np.isfinite(self.covariance).all())
+
+    @property
+    def cancels(self) -> bool:
+        """Whether the elements are so far from zero that rounding has swallowed what sets them apart."""
+        spread, eigenvalues, vectors = self._correlations()
+        collinear = np.linalg.norm(vectors[:, eigenvalues < _SINGULAR], axis=1) > 0.01
+        return bool((collinear & (spread > 0) & (np.abs(self.mean) > _FAR * spread)).any())
+
+    def head(self, size: int) -> "Scatter":
+        return Scatter(self.mass, self.mean[:size], self.covariance[:size, :size])
+
+    def stand_in(self, to_columns: Callable[[np.ndarray], Any]) -> Data:
+        """Rows with this mass, mean and covariance."""
+        spread, eigenvalues, vectors = self._correlations()
+        steps = (vectors * np.sqrt(np.maximum(eigenvalues, 0) * self.mean.size)).T * spread
+        data = Data.read(to_columns(np.vstack([self.mean + steps, self.mean - steps])))
+        return data.with_factors(np.full(data.rows, self.mass / data.rows), None)
+
+    def merged(self, other: "Scatter") -> "Scatter":
+        mass, gap = self.mass + other.mass, other.mean - self.mean
+        own, share = np.divide([self.mass, other.mass], mass)
+        covariance = own * self.covariance + share * other.covariance + np.outer(own * gap, share * gap)
+        return Scatter(mass, self.mean + gap * share, covariance)
+
+    def _correlations(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The standard deviations, and the eigenvalues and eigenvectors of the correlation matrix."""
+        spread = np.sqrt(np.maximum(self.covariance.diagonal(), 0))
+        scale = np.where(spread > 0, spread, 1.0)
+        return spread, *np.linalg.eigh(self.covariance / scale / scale[:, None])
 
 
 def to_features(graph: Graph) -> Graph:
@@ -55,81 +87,82 @@ def from_features(graph: Graph) -> Graph:
 
 def reduce(function: Any, features: Sequence[Node]) -> Reduction | None:
     """`function` gives each row's features. None if any is not finite."""
-    data = function.data
-    summary, *others = _summaries(function, with_squares=data.is_streamed and data.weights is not None)
-    if not np.isfinite(summary.covariance).all():
+
+    def to_columns(rows: np.ndarray) -> list[np.ndarray]:
+        parts = np.split(rows, np.cumsum([node.size for node in features])[:-1], axis=1)
+        return [part.reshape(len(part), *node.shape).copy() for part, node in zip(parts, features)]
+
+    scatter, squared = scatters(function)
+    if not scatter.is_finite:
         return None
-    reduction = Reduction(_stand_in(summary, features, data.nobs), cancels(summary.mean, summary.covariance))
-    if others and (squared := others[0]).mass > _UNDERFLOW and np.isfinite(squared.covariance).all():
-        return reduction._replace(squared=_stand_in(squared, features, squared.mass / (summary.mass / data.nobs) ** 2))
-    return reduction
+    return Reduction(scatter.stand_in(to_columns), scatter.cancels, squared and squared.stand_in(to_columns))
 
 
-def mean_and_covariance(function: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Of the vector that a function gives for each row, whatever the parameters, in one pass."""
-    (summary,) = _summaries(function, with_squares=False)
-    return summary.mean, summary.covariance
+def scatters(function: Any) -> tuple[Scatter, Scatter | None]:
+    """Of the vector that a function gives for each row, whatever the parameters, in one pass.
 
+    The second is under squared sampling weights. It is taken only from a stream, to save reading that again.
+    """
+    data = function.data
 
-def cancels(mean: np.ndarray, covariance: np.ndarray) -> bool:
-    spread, eigenvalues, vectors = _correlations(covariance)
-    collinear = np.linalg.norm(vectors[:, eigenvalues < _SINGULAR], axis=1) > 0.01
-    return bool((collinear & (spread > 0) & (np.abs(mean) > _FAR * spread)).any())
-
-
-def _correlations(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The standard deviations, and the eigenvalues and eigenvectors of the correlation matrix."""
-    spread = np.sqrt(np.maximum(covariance.diagonal(), 0))
-    scale = np.where(spread > 0, spread, 1.0)
-    return spread, *np.linalg.eigh(covariance / scale / scale[:, None])
-
-
-def _stand_in(summary: _Scatter, features: Sequence[Node], count: float) -> Data:
-    """Rows with this mean and covariance, whose frequencies add up to `count`."""
-    mean, (spread, eigenvalues, vectors) = summary.mean, _correlations(summary.covariance)
-    steps = (vectors * np.sqrt(np.maximum(eigenvalues, 0) * mean.size)).T * spread
-    rows = np.split(np.vstack([mean + steps, mean - steps]), np.cumsum([node.size for node in features])[:-1], axis=1)
-    data = Data.read([part.reshape(len(part), *node.shape).copy() for part, node in zip(rows, features)])
-    return data.with_factors(np.full(data.rows, count / data.rows), None)
-
-
-def _summaries(function: Any, with_squares: bool) -> list[_Scatter]:
-    """From one pass: under the sampling weights, at any scale, and if asked under their squares too."""
-
-    def summarise(part: Any) -> list[_Scatter]:
-        squared = [part.on(replace(part.data, weights=part.data.weights**2))] if with_squares else []
-        return [_summarise(each) for each in (part, *squared)]
+    def of_part(part: Any) -> list[Scatter]:
+        if not data.is_streamed or data.weights is None:
+            return [_scatter(part)]
+        return [_scatter(part), _scatter(part.on(replace(part.data, weights=part.data.weights**2)))]
 
     with np.errstate(all="ignore"):
-        own = lambda: _merge_all(map(summarise, function.parts(needs_scale=False)))
-        return _merge_all(function.data.gather(own, "reduction"))
+        own = lambda: _merge_all(map(of_part, function.parts(needs_scale=False)))
+        plain, *others = _merge_all(data.gather(own, "reduction"))
+    if not (others and (squared := others[0]).mass > _UNDERFLOW and squared.is_finite):
+        return plain._replace(mass=data.nobs), None
+    return plain._replace(mass=data.nobs), squared._replace(mass=squared.mass / (plain.mass / data.nobs) ** 2)
 
 
-def _summarise(part: Any) -> _Scatter:
+def mean(function: Any) -> np.ndarray:
+    """The first part of `scatters`, for less work."""
+    return np.sum(function.sum(_totals, anywhere(function)), axis=-1) / function.data.nobs
+
+
+def anywhere(function: Any) -> np.ndarray:
+    """Parameters for a function that does not depend on them."""
+    return np.zeros(sum(leaf.size for leaf in function.program.graph.leaves))
+
+
+def _scatter(part: Any) -> Scatter:
     """Sums are taken about the first row, so that a large mean costs no digits and a constant stays exact."""
-    data, graph = part.data, part.program.graph
-    anywhere = np.zeros(sum(leaf.size for leaf in graph.leaves))
-    first = part.on(replace(data, kept=np.zeros(1, int) if data.kept is None else data.kept[:1], weights=None))
-    first.data = replace(first.data, frequencies=None)
-    origin = first.sum(_sums, anywhere, np.zeros(graph.output.size))[0]
-    total, products = part.sum(_sums, anywhere, origin)
-    shift = total / data.mass
-    return _Scatter(data.mass, origin + shift, products - np.outer(total, shift))
+    data, size = part.data, part.program.graph.output.size
+    first = replace(data, kept=np.zeros(1, int) if data.kept is None else data.kept[:1], frequencies=None, weights=None)
+    origin = np.sum(part.on(first).sum(_moments, anywhere(part), np.zeros(size))[0], axis=-1)
+    shift, products = (np.sum(lanes, axis=-1) / data.mass for lanes in part.sum(_moments, anywhere(part), origin))
+    return Scatter(data.mass, origin + shift, products - np.outer(shift, shift))
 
 
-def _sums(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Array, Array]:
-    values = (kernels.values(rows, parameters) - origin).T
-    weighted = values * rows.weights
-    return weighted.sum(axis=1), weighted @ values.T
-
-
-def _merge_all(summaries: Iterable[list[_Scatter]]) -> list[_Scatter]:
+def _merge_all(lists: Iterable[list[Scatter]]) -> list[Scatter]:
     """An empty list stands for a process with no rows."""
-    return fold(lambda one, other: list(map(_merge, one, other)) or one or other, summaries, [])
+    return fold(lambda one, other: list(map(Scatter.merged, one, other)) or one or other, lists, [])
 
 
-def _merge(one: _Scatter, other: _Scatter) -> _Scatter:
-    mass, gap = one.mass + other.mass, other.mean - one.mean
-    share = np.divide(other.mass, mass)
-    between = np.outer(gap, gap) * one.mass * share
-    return _Scatter(mass, one.mean + gap * share, one.scatter + other.scatter + between)
+# These kernels give each sum in lanes, along a last axis, which the host adds up. For a few features XLA then needs
+# only elementwise steps on each feature alone, and those are up to four times quicker than a matrix product.
+
+
+def _totals(rows: kernels.Rows, parameters: Array) -> Any:
+    values = kernels.values(rows, parameters)
+    if values.shape[1] > _FEW:
+        return (values.T @ rows.weights)[:, None]
+    return [_in_lanes(values[:, i] * rows.weights) for i in range(values.shape[1])]
+
+
+def _moments(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Any, Any]:
+    values = kernels.values(rows, parameters)
+    if origin.size > _FEW:
+        weighted = (values - origin).T * rows.weights
+        return weighted.sum(axis=1)[:, None], (weighted @ (values - origin))[..., None]
+    features = jax.lax.optimization_barrier([values[:, i] - origin[i] for i in range(origin.size)])
+    product = lambda i, j: _in_lanes(features[min(i, j)] * rows.weights * features[max(i, j)])
+    products = [[product(i, j) for j in range(origin.size)] for i in range(origin.size)]
+    return [_in_lanes(feature * rows.weights) for feature in features], products
+
+
+def _in_lanes(terms: Array) -> Array:
+    return jnp.pad(terms, (0, -terms.size % _LANES)).reshape(-1, _LANES).sum(axis=0)

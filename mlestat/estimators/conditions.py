@@ -19,6 +19,7 @@ from mlestat.fitting.traced import implicit
 from mlestat.inference.hypothesis import TestResult
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import listing
+from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import EPSILON, Array, is_traced, namespace, repeat
 from mlestat.numerics.matrices import inverse_root
 from mlestat.solver.ascent import climb
@@ -137,8 +138,7 @@ class MomentProblem(Problem):
         stalled = outcome.cause.status.ok or (self._is_exact and outcome.cause is Cause.RUNAWAY)
         if self.accepts(outcome.value) or not stalled:
             return outcome
-        cause = Cause.UNREACHED if self._is_exact else Cause.UNSETTLED
-        return replace(outcome, cause=cause, culprits=~self.parameters.held, root=outcome.root[:, :0])
+        return blame_all(outcome, Cause.UNREACHED if self._is_exact else Cause.UNSETTLED, self.parameters)
 
     def information(self, natural: Array, directions: Array) -> Array:
         assert self.stage is not None
@@ -304,6 +304,10 @@ class MomentProblem(Problem):
             "they are redundant or constant, or there are too few rows or clusters for so many moments. Drop a "
             "redundant moment, such as a collinear instrument, or pass a matrix as weighting=."
         )
+
+
+def blame_all(outcome: Outcome, cause: Cause, parameters: Parameters) -> Outcome:
+    return replace(outcome, cause=cause, culprits=~parameters.held, root=outcome.root[:, :0])
 
 
 def _left_inverse(matrix: Array) -> Array:

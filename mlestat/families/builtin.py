@@ -4,7 +4,7 @@ import math
 import pkgutil
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlestat.engine.simulation import require_count
-from mlestat.engine.tracing import Trace
 from mlestat.errors import InputError
+from mlestat.families.arguments import numbers
 from mlestat.families.domains import Domain, Params, adds_to_one
 from mlestat.families.family import Family, only_column
 from mlestat.families.forms import Formula, Moments, Plain, Sufficient
 from mlestat.families.model import Model
-from mlestat.families.pooling import Pooling
 from mlestat.inputs.columns import Column
 from mlestat.inputs.constraints import Constrained
 from mlestat.inputs.data import Data
@@ -26,9 +25,7 @@ from mlestat.inputs.layout import listing, suggest
 from mlestat.inputs.parameters import Parameters
 from mlestat.inputs.transforms import Simplex
 from mlestat.numerics.arrays import Array, is_traced
-from mlestat.numerics.elementwise import as_float
 
-_MOST_TRACES = 32
 _MOST_CATEGORIES = 1000  # that are taken from the data
 
 
@@ -57,18 +54,18 @@ class BuiltIn(Family):
 
     def logpdf(self, params: Params, x: Any) -> Array:
         """The logarithm of the density, or of the probability for a discrete family."""
-        params, x = self._read(params), as_float(x)
+        params, x = self._read(params), numbers(x, "x")
         if self.domain.axes and x.shape[-1:] != (self._size(params),):
             raise InputError(f"x must have {self._size(params)} numbers on its last axis, not the shape {x.shape}.")
         return self._logpdf(params, x)
 
     def logcdf(self, params: Params, x: Any) -> Array:
         """The logarithm of the chance of a value up to and including x."""
-        return self._log_tail(self._read(params), as_float(x), is_upper=False)
+        return self._log_tail(self._read(params), numbers(x, "x"), is_upper=False)
 
     def logsf(self, params: Params, x: Any) -> Array:
         """The logarithm of the chance of a value above x."""
-        return self._log_tail(self._read(params), as_float(x), is_upper=True)
+        return self._log_tail(self._read(params), numbers(x, "x"), is_upper=True)
 
     def sample(self, key: Array, params: Params, shape: int | Sequence[int] | None = None) -> Array:
         """Independent draws, as floats. `shape` is by default that of the parameters; vectors add an axis to it."""
@@ -143,7 +140,7 @@ class BuiltIn(Family):
         if not isinstance(params, Mapping) or not limits.keys() <= params.keys():
             given = listing(list(params)) if isinstance(params, Mapping) else f"a {type(params).__name__}"
             raise InputError(f"The {self.name} family needs a dict with {listing(list(limits))}, but got {given}.")
-        params = {name: as_float(params[name]) for name in limits}
+        params = {name: numbers(params[name], name) for name in limits}
         for name, own in self._limits(self._size(params)).items():
             shape = np.shape(own.value)
             if shape and params[name].shape[-len(shape) :] != shape:
@@ -166,20 +163,8 @@ class BuiltIn(Family):
     def _role(self) -> str:
         return f"The {self.name} family"
 
-    @property
-    def _conditions(self) -> Formula:
-        return self.moments.conditions
-
-    def _trace(self, model: Model, data: Data, by_likelihood: bool) -> tuple[Trace, Pooling | None]:
-        """Unlike a user's function, these cannot change between calls, so a trace is kept."""
-        if data.is_traced:
-            return super()._trace(model, data, by_likelihood)
-        columns = tuple((column.shape[1:], column.dtype, column.is_coded) for column in data.columns)
-        trials = self.trials and float(model.known[self.trials])
-        slot = _traces((self, by_likelihood, model.parameters.layout, model.positions, trials, data.outline, columns))
-        if not slot:
-            slot.append(super()._trace(model, data, by_likelihood))
-        return slot[0]
+    def _key(self, model: Model) -> Hashable:
+        return self, self.trials and (is_traced(trials := model.known[self.trials]) or float(trials))
 
     def _model(self, data: Data, positions: Sequence[int], init: Any, fixed: Any, by_likelihood: bool) -> Model:
         wanted = "a vector" if self.domain.axes else "a number"
@@ -208,11 +193,6 @@ class BuiltIn(Family):
         contains = partial(self.domain.contains, values) if self.domain.lower > -math.inf else None
         support = f"{self._role} takes {self.domain.text}."
         return Model(self, self._form(size), parameters, started, tuple(positions), contains, support)
-
-
-@lru_cache(maxsize=_MOST_TRACES)
-def _traces(key: Hashable) -> list[tuple[Trace, Pooling | None]]:
-    return []
 
 
 def _started(name: str, start: Any, limits: Mapping[str, Constrained]) -> Constrained:

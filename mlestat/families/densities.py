@@ -13,6 +13,7 @@ import numpy as np
 
 from mlestat.engine.tracing import flatten_result
 from mlestat.errors import InputError
+from mlestat.families.arguments import numbers, require_support
 from mlestat.inputs.constraints import Constrained
 from mlestat.inputs.layout import Layout, listing
 from mlestat.inputs.trees import flatten
@@ -63,7 +64,7 @@ def fisher_information(loglik: LogDensity, support: Support) -> Callable[..., An
 
     If the score's mean is not zero this raises `InputError`, or gives NaN under jit or vmap.
     """
-    _require_support(support)
+    require_support(support)
 
     def information(params: Any, *args: Any) -> Any:
         flat, vector, layout = _flatten(loglik, params)
@@ -84,7 +85,7 @@ def cramer_rao_bound(
 
     It is G inv(J) G' / n, for the information J and the derivative G of `of`, by default the identity.
     """
-    _require_support(support)
+    require_support(support)
 
     def bound(params: Any, *args: Any, n: float = 1) -> Any:
         if not is_traced(n) and not n > 0:
@@ -117,7 +118,7 @@ def kl_divergence(logpdf: LogDensity, support: Support, other: LogDensity | None
         support: That of p.
         other: The log-density of q.
     """
-    _require_support(support)
+    require_support(support)
 
     def divergence(params: Any, others: Any, *args: Any) -> Array:
         own, vector, _ = _flatten(logpdf, params)
@@ -161,7 +162,7 @@ def check_density(logpdf: LogDensity, support: Support, params: Any, *args: Any)
     >>> print(check.ok, f"{check.total:.3f} {check.mean_score:.3f}")
     False 0.500 -0.500
     """
-    _require_support(support)
+    require_support(support)
     flat, vector, layout = _flatten(logpdf, params)
     jax.eval_shape(lambda x: flat(vector, x, *args), jax.ShapeDtypeStruct(support.shape, float))
     total, mean, faults = np.nan, np.full(vector.size, np.nan), []
@@ -180,8 +181,8 @@ def _flatten(loglik: LogDensity, params: Any) -> tuple[LogDensity, Array, Layout
     """The function of one vector of floats, that vector, and its layout. Wrappers such as `ml.positive` come off."""
     if not callable(loglik):
         raise InputError(f"A log-density must be a function of the parameters and a value, not {loglik!r}.")
-    outline, _, leaves = flatten(params, "theta")
-    bare = [jnp.asarray(leaf.value if isinstance(leaf, Constrained) else leaf, float) for leaf in leaves]
+    outline, names, leaves = flatten(params, "theta")
+    bare = [numbers(leaf.value if isinstance(leaf, Constrained) else leaf, name) for name, leaf in zip(names, leaves)]
     vector, layout = flatten_result(outline.build(bare), "params", "theta")
 
     def flat(at: Array, *args: Any) -> Array:
@@ -223,11 +224,6 @@ def _require(holds: Array, reason: Callable[[], str]) -> Array:
     if not is_traced(holds) and not holds:
         raise InputError(reason())
     return jnp.where(holds, 1.0, jnp.nan)
-
-
-def _require_support(support: Support) -> None:
-    if not isinstance(support, Support):
-        raise InputError(f"support must be an ml.Support, such as ml.Support.real, not {support!r}.")
 
 
 def _not_normalised(total: Array, support: Support) -> str:

@@ -1,7 +1,9 @@
 """What all families share: the fit."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from mlestat.covariance.cluster import Cluster
@@ -11,7 +13,7 @@ from mlestat.engine.tracing import Trace, trace
 from mlestat.errors import InputError
 from mlestat.estimators.common import fit_problem
 from mlestat.estimators.gmm import pose
-from mlestat.families.forms import Formula, Sufficient
+from mlestat.families.forms import Moments, Natural, Sufficient
 from mlestat.families.model import Model
 from mlestat.families.pooling import Pooling
 from mlestat.families.problems import FamilyLikelihood, FamilyMoments, FamilyProblem
@@ -23,8 +25,12 @@ from mlestat.numerics.arrays import Array
 from mlestat.precision import require_float64
 from mlestat.results.fit import Fit
 
+_MOST_TRACES = 32
+
 
 class Family(ABC):
+    moments: Moments
+
     @jointly
     def fit(
         self,
@@ -81,16 +87,23 @@ class Family(ABC):
         # A finite summary shows that every row is in the support.
         if not rows.is_traced and (by is not None or problem.summary is None):
             model.refuse_outside(function)
-            if pooling is not None and pooling.form.is_users:
+            if pooling is not None and isinstance(model.form, Natural):
                 pooling.refuse_not_finite(function)
         if not rows.is_traced and by is None:
             model.parameters.start = problem.start()  # later searches fall back on it, so it needs the data's scale
         return fit_problem(problem, covariance, by, strict)
 
     def _trace(self, model: Model, data: Data, by_likelihood: bool) -> tuple[Trace, Pooling | None]:
-        formula = model.of_row(model.form.log_density if by_likelihood else self._conditions)
-        traced = trace(formula, model.parameters.layout, data, self._role)
-        return traced, Pooling.of(model, data) if isinstance(model.form, Sufficient) else None
+        key, layout, form = self._key(model), model.parameters.layout, model.form
+        columns = tuple((column.shape[1:], column.dtype, column.is_coded) for column in data.columns)
+        is_fresh = key is None or data.is_traced
+        slot = [] if is_fresh else _traces((key, by_likelihood, layout, model.positions, data.outline, columns))
+        if not slot:
+            formula = model.of_row(form.log_density if by_likelihood else self.moments.conditions)
+            pooling = Pooling.of(model, data) if isinstance(form, Sufficient) else None
+            slot.append((trace(formula, layout, data, self._role), pooling))
+        traced, pooling = slot[0]
+        return traced, replace(pooling, form=form) if pooling and isinstance(form, Sufficient) else None
 
     def unwrap(self, params: Any, x: Array) -> Array:
         """The values as the distribution function takes them. That changes only angles."""
@@ -105,14 +118,18 @@ class Family(ABC):
     def _role(self) -> str:
         """What errors call the log-density."""
 
-    @property
     @abstractmethod
-    def _conditions(self) -> Formula:
-        """Of the method of moments."""
+    def _key(self, model: Model) -> Hashable | None:
+        """Equal for two calls only if their formulas are the same. None if that cannot be told."""
 
     @abstractmethod
     def _model(self, data: Data, positions: Sequence[int], init: Any, fixed: Any, by_likelihood: bool) -> Model:
         """`positions` are those of the columns that no option names."""
+
+
+@lru_cache(maxsize=_MOST_TRACES)
+def _traces(key: Hashable) -> list[tuple[Trace, Pooling | None]]:
+    return []
 
 
 def only_column(data: Data, positions: Sequence[int], shape: str) -> int:

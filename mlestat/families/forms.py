@@ -57,16 +57,22 @@ class Sufficient:
 
     statistic: Callable[[Any], Any]
     kernel: Formula
-    start: Callable[..., Any]  # from the statistic's mean and covariance, and the known parameters
     expected: Callable[[Any], Any]  # the statistic's mean under the model, and for a spread its covariance too
+    start: Callable[..., Any] | None = None  # from the statistic's mean and covariance, and the known parameters
     log_base: Formula | None = None
     spread: Formula | None = None
     size: Formula | None = None  # of the kernel's terms, in NumPy, where they can be far larger than their sum
-    is_users: bool = False  # so that its statistic must be checked
 
     def log_density(self, params: Any, x: Any) -> Array:
         value = self.kernel(params, self.statistic(x))
         return value if self.log_base is None else value + self.log_base(params, x)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Natural(Sufficient):
+    """A user's family in its natural parameters, whose statistic must be checked and whose start must be sought."""
+
+    walls: Callable[[], tuple[Array, Array]] | None  # the integral is finite only where `normals @ eta < offsets`
 
 
 @dataclass(frozen=True)

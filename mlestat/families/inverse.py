@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from mlestat.engine.tracing import flatten_result
 from mlestat.errors import InputError
+from mlestat.families.arguments import numbers
 from mlestat.fitting.traced import implicit
 from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import EPSILON, Array, is_traced, without_derivatives
@@ -56,7 +57,7 @@ def inverse(f: Callable[[Any], Any], init: Any) -> Callable[[Any], Any]:
         return jnp.where(found, 1.0, jnp.nan) * parameters.natural(point), found
 
     def inverted(y: Any) -> Any:
-        x, found = solve(jax.tree.map(lambda leaf: jnp.asarray(leaf, float), y))
+        x, found = solve(jax.tree.map(lambda leaf: numbers(leaf, "y"), y))
         if not is_traced(found) and not found:
             raise InputError(
                 f"No x with f(x) = {y} was found, or f has a singular derivative there. The value may be out of "

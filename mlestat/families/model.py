@@ -20,7 +20,7 @@ from mlestat.numerics.arrays import Array, namespace
 _SAMPLED_ROWS = 4096
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Model:
     """It holds no rows, so that a batched solver can be kept for later calls."""
 
@@ -32,36 +32,30 @@ class Model:
     contains: Callable[[Array], Array] | None
     support: str  # in words
 
+    def __post_init__(self) -> None:
+        layout = self.parameters.layout
+        self.is_known = self.started | self.parameters.held
+        self.given = self.parameters.natural(self.parameters.start)  # with defaults for what is not known
+        self.known: Params = {
+            leaf.name: self.given[span].reshape(leaf.shape)[()]
+            for leaf, span in zip(layout.leaves, layout.spans)
+            if self.is_known[span].all()
+        }
+
     @property
     def key(self) -> Hashable:
         return self.family, self.positions, self.started.tobytes(), self.parameters.values.tobytes()
 
-    @property
-    def is_known(self) -> np.ndarray:
-        return self.started | self.parameters.held
-
-    @property
-    def given(self) -> Array:
-        """The values that the user has fixed or started, and defaults for the others."""
-        return self.parameters.natural(self.parameters.start)
-
-    @property
-    def known(self) -> Params:
-        layout, given, is_known = self.parameters.layout, self.given, self.is_known
-        leaves = zip(layout.leaves, layout.spans)
-        return {leaf.name: given[span].reshape(leaf.shape)[()] for leaf, span in leaves if is_known[span].all()}
-
-    @staticmethod
-    def value_in(row: Any, positions: tuple[int, ...] | None) -> Any:
-        return row if positions is None else _joined(flatten(row, "data")[2], positions)
+    def poison(self, x: Array) -> Array:
+        """Zero inside the support, and NaN outside it."""
+        return 0.0 if self.contains is None else jnp.where(self.contains(x), 0.0, jnp.nan)
 
     def of_row(self, formula: Formula) -> Formula:
-        """A function of the parameters and a value, as one of a row. It is NaN outside the support."""
+        """A function of the parameters and a value, as one of a row."""
 
         def apply(params: Any, row: Any) -> Array:
-            x = self.value_in(row, self.positions)
-            result = formula(params, x)
-            return result if self.contains is None else result + jnp.where(self.contains(x), 0.0, jnp.nan)
+            x = value_in(row, self.positions)
+            return formula(params, x) + self.poison(x)
 
         return apply
 
@@ -85,16 +79,15 @@ class Model:
         positions = self.positions
         assert isinstance(self.form, Plain) and positions is not None
         read = lambda part: (_joined(part.kept_columns(), positions), np.ones(part.data.rows) * part.data.factors)
-        known = self.known
         pieces: list[tuple[Array, ...]] = []
         if function.data.is_traced:
             pieces.append(tuple(map(jnp.asarray, read(function))))
         else:
-            some = function.sample(function.data.rows if known and self.form.has_moving_ends else _SAMPLED_ROWS)
+            some = function.sample(function.data.rows if self.known and self.form.has_moving_ends else _SAMPLED_ROWS)
             own = lambda: [tuple(map(np.asarray, read(part))) for part in some.parts()]
             pieces.extend(chain(*some.data.gather(own, "start")))
         x, weights = (namespace(*arrays).concatenate(arrays).astype(float) for arrays in zip(*pieces))
-        return Sample(x, weights / weights.sum(), known)
+        return Sample(x, weights / weights.sum(), self.known)
 
     def coordinates(self, found: Any) -> Array:
         """A start from the data, in which what the user gave prevails, and defaults replace what is not valid."""
@@ -102,6 +95,10 @@ class Model:
         xp, named = namespace(*leaves, self.given), dict(zip(names, leaves))
         natural = xp.concatenate([xp.ravel(named[leaf.name]) for leaf in parameters.layout.leaves])
         return parameters.place(xp.where(self.is_known, self.given, natural))
+
+
+def value_in(row: Any, positions: tuple[int, ...] | None) -> Any:
+    return row if positions is None else _joined(flatten(row, "data")[2], positions)
 
 
 def _joined(columns: Any, positions: tuple[int, ...]) -> Array:

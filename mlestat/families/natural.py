@@ -1,10 +1,9 @@
 """A user's exponential family, in its natural parameters."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,23 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlestat.engine.rows import RowFunction
+from mlestat.engine.closures import describe
 from mlestat.engine.simulation import require_count
 from mlestat.engine.tracing import flatten_result, trace
 from mlestat.errors import EstimationError, InputError
-from mlestat.estimators.criteria import RowSum
-from mlestat.estimators.mle import mle
+from mlestat.families.arguments import numbers, require_support
 from mlestat.families.family import Family, only_column
-from mlestat.families.forms import Formula, Moments, Sufficient
-from mlestat.families.model import Model
+from mlestat.families.forms import Moments, Natural
+from mlestat.families.model import Model, value_in
 from mlestat.inputs.constraints import Constrained
 from mlestat.inputs.data import Data
 from mlestat.inputs.parameters import Parameters
-from mlestat.numerics.arrays import Array, is_traced, namespace, repeat
-from mlestat.numerics.elementwise import as_float
+from mlestat.numerics.arrays import Array
 from mlestat.numerics.support import Support
-
-_MOST_MIXED = 4  # elements, up to which every pattern of signs is tried as a start
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,9 +52,9 @@ class ExponentialFamily(Family):
         for name in ("statistic", "log_partition", "log_base"):
             if not callable(given := getattr(self, name)) and (given is not None or name == "statistic"):
                 raise InputError(f"{name} must be a function, not {given!r}.")
-        if not isinstance(self.support, Support | None):
-            raise InputError(f"support must be an ml.Support, such as ml.Support.real, not {self.support!r}.")
-        if self.log_partition is None and self.support is None:
+        if self.support is not None:
+            require_support(self.support)
+        elif self.log_partition is None:
             raise InputError("An exponential family needs a log_partition, or a support over which to compute it.")
 
     def mean(self, eta: Array) -> Array:
@@ -75,13 +70,13 @@ class ExponentialFamily(Family):
         derivative = self._log_partition
         for _ in range(require_count("order", order, 0)):
             derivative = jax.jacfwd(derivative)
-        return derivative(as_float(eta))
+        return derivative(numbers(eta, "eta"))
 
     def natural(self, mean: Array) -> Array:
         """The `eta` that has this mean. If there is none it raises `InputError`, or gives NaN under jit or vmap."""
-        mean = as_float(mean)
+        mean = numbers(mean, "mean")
         try:
-            eta = mle(self._kernel, mean[None], jax.lax.stop_gradient(self._start(mean))).params
+            eta = _OfMeans(**vars(self)).fit(mean[None]).params
         except EstimationError as error:
             raise InputError(
                 f"No single eta has the mean {mean}: it lies on the edge of what the family can reach, or beyond, or "
@@ -91,10 +86,10 @@ class ExponentialFamily(Family):
 
     def logpdf(self, eta: Array, x: Any) -> Array:
         """For one observation. With a support, x may also hold many, and those outside it get -inf."""
-        eta, partition = as_float(eta), self.cumulants(eta, 0)
+        eta, partition = numbers(eta, "eta"), self.cumulants(eta, 0)
         if self.support is None:
             return self._log_unnormalised(eta, x) - partition
-        x, shape = as_float(x), self.support.shape
+        x, shape = numbers(x, "x"), self.support.shape
         inside = self.support.contains(x)
         points = jnp.where(inside[(..., *[None] * len(shape))], x, self.support.inner).reshape(-1, *shape)
         values = jax.vmap(partial(self._log_unnormalised, eta))(points).reshape(inside.shape) - partition
@@ -103,7 +98,7 @@ class ExponentialFamily(Family):
 
     def kl(self, eta: Array, other: Array) -> Array:
         """The Kullback-Leibler divergence: the mean under `eta` of its log-density less that of `other`."""
-        eta, other = as_float(eta), as_float(other)
+        eta, other = numbers(eta, "eta"), numbers(other, "other")
         if eta.shape != other.shape:
             raise InputError(f"eta has the shape {eta.shape}, but other has {other.shape}.")
         partition, slope = jax.jvp(self._log_partition, (eta,), (other - eta,))
@@ -119,8 +114,8 @@ class ExponentialFamily(Family):
         """An exponential family is regular wherever it has a maximum."""
 
     @property
-    def moments(self) -> Moments:
-        return Moments(self._conditions)
+    def moments(self) -> Moments:  # type: ignore[override]
+        return Moments(lambda eta, x: self._statistic(x).ravel() - self.mean(eta).ravel())
 
     def _statistic(self, x: Any) -> Array:
         return flatten_result(self.statistic(x), "statistic")[0]
@@ -137,40 +132,35 @@ class ExponentialFamily(Family):
         assert self.support is not None
         return self.support.log_integral(partial(self._log_unnormalised, eta))
 
-    def _kernel(self, eta: Array, statistic: Array) -> Array:
-        if self.log_partition is not None:
-            return _product(eta, statistic) - self._log_partition(eta)
-        # A loop hides the quadrature from the engine, which would take each node for an edge of the support.
-        return _product(eta, statistic) - jax.lax.map(self._log_partition, eta[None])[0]
+    def _walls(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mass must fall off towards each end of the support, which is a linear condition on `eta`."""
+        assert self.support is not None
+        points, distances = self.support.extremes()
+        both = lambda x: jnp.append(self._statistic(x), self._log_base(x))
+        outer, inner = np.asarray(jax.jit(jax.vmap(jax.vmap(both)))(points.T))
+        rises = np.nan_to_num(np.where(np.isinf(outer), outer, outer - inner))
+        sizes = np.abs(rises[:, :-1]).max(axis=1)
+        offsets = (np.log(distances[:, 1] / distances[:, 0]) - rises[:, -1]) / sizes
+        return (rises[:, :-1] / sizes[:, None])[np.isfinite(offsets)], offsets[np.isfinite(offsets)]
 
-    def _start(self, mean: Array) -> Array:
-        """The first of some simple vectors at which the log-partition is finite and convex."""
-        layout, row = Parameters(np.zeros(mean.shape)).layout, Data.read(mean[None])
-        criterion = RowSum(RowFunction(trace(self._kernel, layout, row, self._role), row))
-        xp = jnp if row.is_traced else np
-        signs, sizes = _sign_patterns(mean.size), xp.where(mean == 0, 1.0, abs(xp.asarray(mean))).ravel()
-        candidates = xp.concatenate([signs / xp.maximum(sizes, 1), signs / sizes, 2 * signs, 10 * signs])
-
-        def test(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            evaluation = criterion.evaluate(candidates[state[0] + 1])
-            curvature = xp.nan_to_num(-evaluation.hessian)
-            scale = xp.sqrt(xp.where(curvature.diagonal() > 0, curvature.diagonal(), 1.0))
-            is_convex = xp.linalg.eigvalsh(curvature / scale / scale[:, None])[0] > -1e-9
-            return state[0] + 1, evaluation.is_finite & is_convex & (curvature.diagonal() >= 0).all()
-
-        goes_on = lambda state: ~state[1] & (state[0] < len(candidates) - 1)
-        chosen, found = repeat(goes_on, test, (xp.asarray(-1), xp.asarray(False)))
-        if not is_traced(found) and not found:
-            raise InputError("The log-partition is not finite and convex at any eta that was tried. Pass init=.")
-        return candidates[chosen].reshape(mean.shape)
+    @property
+    def _form(self) -> Natural:
+        return Natural(
+            statistic=self._statistic,
+            kernel=lambda eta, statistic: _product(eta, statistic) - self._log_partition(eta),
+            expected=self.mean,
+            log_base=None if self.log_base is None else lambda _, x: self._log_base(x),
+            size=lambda eta, mean: np.abs(np.ravel(eta)) @ np.abs(np.ravel(mean)),
+            walls=self._walls if self.support and not self.support.is_finite else None,
+        )
 
     @property
     def _role(self) -> str:
         return "statistic, log_partition or log_base"
 
-    @property
-    def _conditions(self) -> Formula:
-        return lambda eta, x: self._statistic(x).ravel() - self.mean(eta).ravel()
+    def _key(self, model: Model) -> Hashable | None:
+        described = describe((self.statistic, self.log_partition, self.log_base))  # type: ignore[arg-type]
+        return described and (type(self), self.support, described)
 
     def _model(self, data: Data, positions: Sequence[int], init: Any, fixed: Any, by_likelihood: bool) -> Model:
         support, is_bare = self.support, self.support is not None
@@ -182,26 +172,28 @@ class ExponentialFamily(Family):
             with suppress(Exception):  # a statistic that picks its column by name takes the whole row
                 jax.eval_shape(self._statistic, jax.ShapeDtypeStruct(data.columns[positions[0]].shape[1:], float))
                 is_bare = True
-        chosen = tuple(positions) if is_bare else None
-        statistic = lambda _, row: self._statistic(Model.value_in(row, chosen))
-        shape = trace(statistic, Parameters(0.0).layout, data, "statistic").result.leaves[0].shape
+        chosen, statistic = tuple(positions) if is_bare else None, self.statistic
+        of_row = lambda _, row: statistic(value_in(row, chosen))
+        shape = trace(of_row, Parameters(0.0).layout, data, "statistic").program.graph.output.shape
         if init is not None:
             start = init.value if isinstance(init, Constrained) else init
             if np.size(start) != math.prod(shape) or np.ndim(start) > 1 or isinstance(start, dict):
                 raise InputError(f"init must be an array of the shape {shape}, as the statistic is, not {start!r}.")
             shape, init = np.shape(start), list(init) if isinstance(init, tuple) else init
         parameters = Parameters.read(np.zeros(shape) if init is None else init, fixed)
-        form = Sufficient(
-            statistic=self._statistic,
-            kernel=self._kernel,
-            start=lambda mean, *_: self._start(namespace(mean).reshape(mean, shape)),
-            expected=self.mean,
-            log_base=None if self.log_base is None else lambda _, x: self._log_base(x),
-            size=lambda eta, mean: np.abs(np.ravel(eta)) @ np.abs(np.ravel(mean)),
-            is_users=True,
-        )
         started, contains = np.full(math.prod(shape), init is not None), None if support is None else support.contains
-        return Model(self, form, parameters, started, chosen, contains, f"The family lives on {support}.")
+        return Model(self, self._form, parameters, started, chosen, contains, f"The family lives on {support}.")
+
+
+class _OfMeans(ExponentialFamily):
+    """The same family, fitted to values of its statistic."""
+
+    def _model(self, data: Data, *_: Any) -> Model:
+        form, parameters = (
+            replace(self._form, statistic=lambda t: t, log_base=None),
+            Parameters(np.zeros(data.columns[0].shape[1:])),
+        )
+        return Model(self, form, parameters, np.zeros(parameters.size, bool), None, None, "")
 
 
 def _one_number(value: Array, role: str) -> Array:
@@ -214,11 +206,3 @@ def _product(eta: Array, statistic: Array) -> Array:
     if eta.size != statistic.size:
         raise InputError(f"eta has {eta.size} elements, but the statistic has {statistic.size}.")
     return jnp.sum(eta.ravel() * statistic.ravel())
-
-
-def _sign_patterns(size: int) -> np.ndarray:
-    """Those with the most zeros come first. In a longer vector, all elements but one have the same sign."""
-    if size <= _MOST_MIXED:
-        return np.array(sorted(itertools.product((0.0, 1.0, -1.0), repeat=size), key=np.count_nonzero))
-    signs = (0.0, 1.0, -1.0)
-    return np.vstack([np.unique(np.where(np.eye(size), one, rest), axis=0) for rest in signs for one in signs])

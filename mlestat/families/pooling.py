@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,8 +13,8 @@ from mlestat.engine.rows import RowFunction
 from mlestat.engine.tracing import Trace, flatten_result, trace
 from mlestat.errors import InputError
 from mlestat.estimators.criteria import RowSum
-from mlestat.families.forms import Sufficient
-from mlestat.families.model import Model
+from mlestat.families.forms import Natural, Sufficient
+from mlestat.families.model import Model, value_in
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout
 from mlestat.numerics.arrays import EPSILON, Array, namespace
@@ -23,9 +24,10 @@ LARGEST_TERMS = 1e-5 / EPSILON  # of one row's log-density; beyond this, roundin
 
 
 class Summary(NamedTuple):
-    mean: Array  # of the statistic, as one vector
-    covariance: Array  # a single zero, unless the kernel is quadratic
-    base: Array  # the mean of the log base measure
+    mean: Any  # of the statistic, in its shape
+    covariance: Array | None = None  # of the statistic as one vector, where the kernel is quadratic
+    base: Array = 0.0  # the mean of the log base measure
+    squared: reduction.Scatter | None = None  # enough for the sandwich, where that would read a stream again
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,53 +35,54 @@ class Pooling:
     form: Sufficient
     layout: Layout  # of the statistic
     features: Trace  # of a row: the statistic, and then any log base measure
-    pooled: Trace  # the mean log-density, with a `Summary` as its row
+    pooled: Trace  # the mean of the kernel. Its row is the statistic's mean, with the covariance if that matters.
 
     @classmethod
     def of(cls, model: Model, data: Data) -> "Pooling":
-        form, known, layouts = model.form, model.known, []
+        form, layouts = model.form, []
         assert isinstance(form, Sufficient)
 
-        def features(_: Any, x: Any) -> Array:
+        def features(_: Any, row: Any) -> Array:
+            x = value_in(row, model.positions)
             statistic, layout = flatten_result(form.statistic(x), "statistic")
             layouts.append(layout)
-            return statistic.ravel() if form.log_base is None else jnp.append(statistic, form.log_base(known, x))
+            base = [] if form.log_base is None else [jnp.ravel(form.log_base(model.known, x))]
+            return jnp.concatenate([statistic.ravel()[:1] + model.poison(x), statistic.ravel()[1:], *base])
 
-        def pooled(params: Any, row: Summary) -> Array:
-            value = form.kernel(params, layouts[-1].unflatten(row.mean)) + row.base
-            return value if form.spread is None else value + form.spread(params, row.covariance)
+        def pooled(params: Any, row: Any) -> Array:
+            mean, *covariance = row
+            return form.kernel(params, mean) + (form.spread(params, *covariance) if form.spread else 0.0)
 
-        of_rows = trace(model.of_row(features), model.parameters.layout, data, "statistic")
+        of_rows = trace(features, model.parameters.layout, data, "statistic")
         size = len(layouts[-1].names)
-        blank = Summary(np.zeros(size), np.zeros((size, size) if form.spread else (1, 1)), np.zeros(()))
+        blank = Summary(layouts[-1].unflatten(np.zeros(size)), np.zeros((size, size)) if form.spread else None)
         return cls(form, layouts[-1], of_rows, trace(pooled, model.parameters.layout, _row(blank), "log_partition"))
 
     def summarise(self, function: RowFunction) -> Summary | None:
         """One pass over the rows. None if something in it is not finite."""
         features, data, form, size = function.alongside(self.features), function.data, self.form, len(self.layout.names)
-        anywhere, covariance = self._anywhere, np.zeros((1, 1))
+        covariance = squared = None
         if data.is_traced:
-            values, shares = features.collect(kernels.values, anywhere), jnp.ones(data.rows) * data.factors / data.nobs
+            values = features.collect(kernels.values, reduction.anywhere(features))
+            shares = jnp.ones(data.rows) * data.factors / data.nobs
             mean = values[0] + shares @ (values - values[0])
-            covariance = ((values - mean).T * shares) @ (values - mean) if form.spread else covariance
-        elif form.spread or form.is_users or data.is_streamed:
-            mean, covariance = reduction.mean_and_covariance(features)
-        else:
-            mean = features.sum(_total, anywhere) / data.nobs
-        summary = Summary(mean[:size], covariance if form.spread else np.zeros((1, 1)), mean[size:].sum())
-        if data.is_traced:
-            return summary
-        if not (np.isfinite(mean).all() and np.isfinite(covariance).all()):
+            covariance = ((values - mean).T * shares) @ (values - mean) if form.spread else None
+        elif form.spread or isinstance(form, Natural) or data.is_streamed:
+            scatter, squared = reduction.scatters(features)
+            if not scatter.is_finite:
+                return None
+            mean, covariance = scatter.mean, scatter.covariance if form.spread else None
+            if isinstance(form, Natural) and (scatter.head(size).cancels or abs(mean[size:].sum()) > LARGEST_TERMS):
+                raise InputError(reduction.CANCELLATION)
+            squared = scatter if data.is_streamed and data.weights is None else squared
+            squared = None if not squared or form.spread or scatter.head(size).cancels else squared.head(size)
+        elif not np.isfinite(mean := reduction.mean(features)).all():
             return None
-        if form.is_users and (
-            reduction.cancels(summary.mean, covariance[:size, :size]) or abs(summary.base) > LARGEST_TERMS
-        ):
-            raise InputError(reduction.CANCELLATION)
-        return summary
+        return Summary(self.layout.unflatten(mean[:size]), covariance, mean[size:].sum(), squared)
 
     def refuse_not_finite(self, function: RowFunction) -> None:
         def check(part: RowFunction) -> None:
-            if (failed := ~np.isfinite(part.collect(kernels.values, self._anywhere)).all(axis=1)).any():
+            if (failed := ~np.isfinite(part.collect(kernels.values, reduction.anywhere(part))).all(axis=1)).any():
                 raise InputError(
                     f"statistic or log_base is not finite in {part.data.describe_rows(failed)}. Those values are "
                     "outside the support."
@@ -87,42 +90,51 @@ class Pooling:
 
         function.data.gather(lambda: len(list(map(check, function.alongside(self.features).parts()))), "statistic")
 
-    @property
-    def _anywhere(self) -> np.ndarray:
-        """Parameters for the features, which do not depend on them."""
-        return np.zeros(sum(leaf.size for leaf in self.features.program.graph.leaves))
-
     def expected(self, params: Any) -> Summary:
         """What the rows would give on average, but for the base measure."""
-        mean, covariance = self.form.expected(params) if self.form.spread else (self.form.expected(params), 0.0)
-        return Summary(flatten_result(mean, "mean")[0].ravel(), jnp.atleast_2d(covariance), jnp.zeros(()))
+        if self.form.spread is None:
+            return Summary(self.form.expected(params))
+        mean, covariance = self.form.expected(params)
+        return Summary(mean, jnp.atleast_2d(covariance))
 
-    def function(self, summary: Summary, nobs: Array, is_traced: bool) -> RowFunction:
-        """It has the same sum as the log-density has over so many rows."""
-        row = replace(_row(summary), is_traced=is_traced)
-        return RowFunction(self.pooled, row.with_factors(namespace(nobs).full(1, nobs, float), None))
+    def criterion(self, summary: Summary, nobs: Array, is_traced: bool, parameters: Layout) -> "PooledSum":
+        """The log-likelihood of so many rows."""
+
+        def size(natural: Array) -> Array:
+            """It is at least one, although the sum of the terms may happen to be zero."""
+            if is_traced or self.form.size is None:
+                return 1.0
+            return 1 + self.form.size(parameters.unflatten(natural), summary.mean)
+
+        row = replace(_row(summary), is_traced=is_traced).with_factors(namespace(nobs).full(1, nobs, float), None)
+        return PooledSum(RowFunction(self.pooled, row), summary.base, size)
+
+    def stand_in(self, scatter: reduction.Scatter) -> RowFunction:
+        """The kernel on a few rows, whose scores have the same scatter as those of all."""
+        return RowFunction(self.pooled, scatter.stand_in(lambda rows: (self.layout.unflatten(rows, axis=1),)))
 
 
 @dataclass
 class PooledSum(RowSum):
     """One row cannot show how large the terms behind its value are, which the solver needs to allow for rounding."""
 
-    size: Callable[[Array], Array]
+    base: Array
+    size: Callable[[Array], Array]  # of the terms of a row's log-density
 
     def evaluate(self, natural: Array) -> Evaluation:
-        return self._sized(super().evaluate(natural), natural)
+        return self._completed(super().evaluate(natural), natural)
 
     def along(self, natural: Array, directions: Array) -> Evaluation:
-        return self._sized(super().along(natural, directions), natural)
+        return self._completed(super().along(natural, directions), natural)
 
-    def _sized(self, evaluation: Evaluation, natural: Array) -> Evaluation:
-        return evaluation._replace(magnitude=evaluation.magnitude + self.rows * self.size(natural))
+    def value(self, natural: Array) -> Array:
+        return super().value(natural) + self.rows * self.base
 
-
-def _total(rows: kernels.Rows, parameters: Array) -> Array:
-    """Transposed, each feature is a run of its own, which XLA computes a third faster."""
-    return kernels.values(rows, parameters).T @ rows.weights
+    def _completed(self, own: Evaluation, natural: Array) -> Evaluation:
+        magnitude = own.magnitude + self.rows * self.size(natural)
+        return own._replace(value=own.value + self.rows * self.base, magnitude=magnitude)
 
 
 def _row(summary: Summary) -> Data:
-    return Data.read(Summary(*(namespace(part).asarray(part)[None] for part in summary)))
+    parts = (summary.mean,) if summary.covariance is None else (summary.mean, summary.covariance)
+    return Data.read(jax.tree.map(lambda part: namespace(part).asarray(part)[None], parts))

@@ -3,33 +3,46 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 
 from mlestat.covariance.expected import Expected
-from mlestat.covariance.kinds import Covariance, Declared
+from mlestat.covariance.kinds import Covariance, Declared, Sandwich, Variance
+from mlestat.engine import kernels
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.tracing import trace
-from mlestat.estimators.conditions import MomentProblem
+from mlestat.engine.vectors import RowVectors
+from mlestat.estimators.conditions import MomentProblem, blame_all
 from mlestat.estimators.criteria import RowSum
 from mlestat.estimators.likelihood import Likelihood
 from mlestat.families.densities import fisher_information
-from mlestat.families.forms import Plain
+from mlestat.families.forms import Natural, Plain
 from mlestat.families.model import Model
+from mlestat.families.partition import Walled, first_valid, follow_walls
 from mlestat.families.pooling import LARGEST_TERMS, PooledSum, Pooling, Summary
 from mlestat.fitting.problem import Problem
 from mlestat.inputs.trees import flatten
 from mlestat.numerics.arrays import Array, namespace
 from mlestat.solver import search
+from mlestat.solver.newton import Strategy
 from mlestat.solver.objective import Criterion, Objective
 from mlestat.solver.outcome import Cause, Outcome
+
+
+class _kept(cached_property):
+    """Traced values are not kept, since they may belong to an inner trace."""
+
+    def __get__(self, problem: Any, owner: Any = None) -> Any:
+        return self.func(problem) if problem and problem.data.is_traced else super().__get__(problem, owner)
 
 
 @dataclass(frozen=True, eq=False)
 class FamilyProblem(Problem):
     own: Model = field(kw_only=True)
     pooling: Pooling | None = field(kw_only=True)
+    walled: Walled | None = field(default=None, kw_only=True)  # the criterion, if the sample mean is out of reach
 
     @property
     def family(self) -> Any:
@@ -39,31 +52,53 @@ class FamilyProblem(Problem):
     def key(self) -> Hashable:
         return super().key, self.own.key
 
-    @property
+    @_kept
     def summary(self) -> Summary | None:
-        """Traced values are not kept, since they may belong to an inner trace."""
-        return self._summarise() if self.data.is_traced else self._kept_summary
-
-    @cached_property
-    def _kept_summary(self) -> Summary | None:
-        return self._summarise()
-
-    def _summarise(self) -> Summary | None:
         return None if self.pooling is None else self.pooling.summarise(self.function)
 
+    @_kept
+    def pooled(self) -> PooledSum | None:
+        return None if (summary := self.summary) is None else self._pool(summary, self.data.nobs)
+
+    def _pool(self, summary: Summary, nobs: Array) -> PooledSum:
+        assert self.pooling is not None
+        return self.pooling.criterion(summary, nobs, self.data.is_traced, self.parameters.layout)
+
     def start(self) -> Array:
-        model, form = self.own, self.own.form
-        if model.is_known.all() or self.parameters is not model.parameters:
+        if self.own.is_known.all() or self.parameters is not self.own.parameters:
             return self.parameters.start
         with np.errstate(all="ignore"):
-            if isinstance(form, Plain):
-                return model.coordinates(form.start(model.sample(self.function)))
-            if self.pooling is None or (summary := self.summary) is None:
-                return self.parameters.start
-            mean = self.pooling.layout.unflatten(summary.mean)
-            start = model.coordinates(form.start(mean, summary.covariance, model.known))
-            # Often this is the maximum itself. A search that never moves is suspect, and gets a slower diagnosis.
-            return start + 1e-9 * self.parameters.logarithmic
+            return self._start
+
+    @_kept
+    def _start(self) -> Array:
+        model, form = self.own, self.own.form
+        if isinstance(form, Plain):
+            return model.coordinates(form.start(model.sample(self.function)))
+        if (summary := self.summary) is None:
+            return self.parameters.start
+        if form.start is None:
+            return model.coordinates(first_valid(self.pooled, summary.mean, jnp if self.data.is_traced else np))
+        # Often this is the maximum itself. A search that never moves is suspect, and gets a slower diagnosis.
+        found = form.start(summary.mean, summary.covariance, model.known)
+        return model.coordinates(found) + 1e-9 * self.parameters.logarithmic
+
+    def prepare(self, start: Array, strategy: Strategy | None) -> tuple[Any, Array] | None:
+        form, must_match = self.own.form, self.has_likelihood or not self.parameters.held.any()
+        if isinstance(form, Natural) and form.walls and must_match and strategy is None and start.size and self.pooled:
+            start, walled = follow_walls(Objective(self.pooled, self.parameters), start, form.walls)
+            if walled is not None:
+                return walled, start
+        return super().prepare(start, strategy)
+
+    def settled(self, prepared: Any) -> Self:
+        return replace(self, walled=prepared) if isinstance(prepared, Walled) else super().settled(prepared)
+
+    def judge(self, outcome: Outcome) -> Outcome:
+        if self.walled is None:
+            return super().judge(outcome)
+        value = self.walled.likelihood.value(self.parameters.natural(outcome.point))
+        return replace(blame_all(outcome, Cause.UNREACHED, self.parameters), value=value)
 
     @property
     def periods(self) -> np.ndarray | None:
@@ -88,33 +123,18 @@ class FamilyProblem(Problem):
 class FamilyLikelihood(FamilyProblem, Likelihood):
     @property
     def criterion(self) -> Criterion:
-        return self._criterion() if self.data.is_traced else self._kept_criterion
-
-    @cached_property
-    def _kept_criterion(self) -> Criterion:
-        return self._criterion()
-
-    def _criterion(self) -> Criterion:
-        if self.pooling is None or (summary := self.summary) is None:
-            return RowSum(self.function)
-        return PooledSum(self.pooling.function(summary, self.data.nobs, self.data.is_traced), self._size)
-
-    def _size(self, natural: Array) -> float:
-        """Of the terms of a row's log-density. It is at least one, although their sum may happen to be zero."""
-        if self.data.is_traced or self.pooling is None or self.pooling.form.size is None or self.summary is None:
-            return 1.0
-        mean = self.pooling.layout.unflatten(self.summary.mean)
-        return 1 + self.pooling.form.size(self.parameters.layout.unflatten(natural), mean)
+        return self.walled or self.pooled or RowSum(self.function)
 
     def judge(self, outcome: Outcome) -> Outcome:
-        size, nobs = self._size(self.parameters.natural(outcome.point)), self.data.nobs
+        if self.walled or not self.pooled:
+            return super().judge(outcome)
+        size, nobs = self.pooled.size(self.parameters.natural(outcome.point)), self.data.nobs
         if self.parameters.size and size > LARGEST_TERMS:
-            return replace(outcome, cause=Cause.ROUNDED, culprits=~self.parameters.held, root=outcome.root[:, :0])
-        if outcome.cause is Cause.REGULAR or size == 1 or self.pooling is None or self.summary is None:
+            return blame_all(outcome, Cause.ROUNDED, self.parameters)
+        if outcome.cause is Cause.REGULAR or size == 1:
             return outcome
         # The number of rows does not move the maximum, but it multiplies the rounding that misleads a diagnosis.
-        single = PooledSum(self.pooling.function(self.summary, 1, False), self._size)
-        again = search.maximise(Objective(single, self.parameters), self.start())
+        again = search.maximise(Objective(self._pool(self.summary, 1), self.parameters), self.start())
         if again is None or again.cause is not Cause.REGULAR:
             return outcome
         return replace(again, value=nobs * again.value, root=again.root / nobs**0.5)
@@ -123,15 +143,19 @@ class FamilyLikelihood(FamilyProblem, Likelihood):
         if not isinstance(covariance, Declared):
             super().check(covariance)
 
+    def variance(self, natural: Array, basis: Array, covariance: Covariance) -> Variance:
+        if isinstance(covariance, Sandwich) and self.data.is_streamed and self.pooling and self.summary.squared:
+            scores = RowVectors(self.pooling.stand_in(self.summary.squared), kernels.scores, (natural, basis))
+            return Variance(basis, covariance.meat(scores))
+        return super().variance(natural, basis, covariance)
+
     def expected_information(self, natural: Array, basis: Array, covariance: Expected) -> Array:
         if not isinstance(covariance, Declared):
             return super().expected_information(natural, basis, covariance)
         unflatten = self.parameters.layout.unflatten
         if self.pooling is not None:
-            average = self.pooling.function(
-                self.pooling.expected(unflatten(natural)), self.data.nobs, self.data.is_traced
-            )
-            return -RowSum(average).along(natural, basis).hessian
+            average = self._pool(self.pooling.expected(unflatten(natural)), self.data.nobs)
+            return -average.along(natural, basis).hessian
         # A shift changes no information, and far from zero the points of the integral would be rounded.
         centre = natural * (np.array(self.parameters.layout.names) != "loc")
         moved = lambda step, x: self.family.logpdf(unflatten(centre + basis @ step), x)
@@ -145,6 +169,10 @@ class FamilyLikelihood(FamilyProblem, Likelihood):
 @dataclass(frozen=True, eq=False)
 class FamilyMoments(FamilyProblem, MomentProblem):
     title = "Method of moments"
+
+    @property
+    def criterion(self) -> Criterion:
+        return self.walled or super().criterion
 
     def model(self) -> RowFunction | None:
         log_density = self.own.of_row(self.own.form.log_density)

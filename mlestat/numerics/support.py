@@ -1,6 +1,7 @@
 """Where an observation lives, and how to sum or integrate over it."""
 
 import math
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -100,6 +101,15 @@ class Support:
         return not isinstance(self._domain, Continuum)
 
     @property
+    def is_finite(self) -> bool:
+        return isinstance(self._domain, tuple)
+
+    def extremes(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each end, the last point that is integrated and one further in, and their distances to its anchor."""
+        assert not isinstance(self._domain, tuple)
+        return self._domain.extremes()
+
+    @property
     def inner(self) -> Array:
         """Some point of the support that is not an end of an interval."""
         if not isinstance(domain := self._domain, Continuum):
@@ -114,7 +124,10 @@ class Support:
         array([ True, False, False])
         """
         xp, domain = namespace(x), self._domain
-        x = xp.asarray(x, dtype=float)
+        try:
+            x = xp.asarray(x, dtype=float)
+        except (TypeError, ValueError):
+            raise InputError(f"x must hold real numbers, not {reprlib.repr(x)}.") from None
         if isinstance(domain, Counts):
             return xp.isfinite(x) & (x >= 0) & (x == xp.floor(x))
         if isinstance(domain, Continuum):
