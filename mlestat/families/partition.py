@@ -14,7 +14,7 @@ from mlestat.solver.newton import Evaluation, Strategy
 from mlestat.solver.objective import Criterion, Objective
 
 _MOST_MIXED = 4  # elements, up to which every pattern of signs is tried as a start
-_WEIGHTS = 100.0 ** -np.arange(6)
+_WEIGHTS = 100.0 ** -np.arange(7)
 
 
 def first_valid(criterion: Criterion, mean: Array, xp: Any) -> Array:
@@ -79,7 +79,7 @@ def follow_walls(objective: Objective, start: Array, walls: Any) -> tuple[Array,
     ascent = climb(objective.evaluate, start, Strategy(patience=30), 1.0)
     if ascent is not None and ascent.is_regular:
         return ascent.trail[-2].point, None
-    if ascent is None or not ascent.met_wall or ascent.state.decrement < 1e-4:
+    if ascent is None or not ascent.met_wall:
         return start, None
     (normals, offsets), eta = walls(), parameters.natural(ascent.state.point)
     variances = np.sum(normals @ -criterion.evaluate(eta).hessian * normals, axis=1) / criterion.rows
