@@ -14,14 +14,24 @@ from mlestat.numerics.matrices import inverse_root
 from mlestat.solver.newton import Evaluation
 from mlestat.solver.objective import Criterion
 
+SOLVED = 2e-6  # a squared distance at which the equations hold, and their second derivatives no longer count
+
 
 class Conditions:
     """The sum of `conditions(params, row) - offset`. The last pass is kept, since the next stage starts there."""
 
     def __init__(self, function: RowFunction, offset: Array, centred: bool) -> None:
         self.function, self.offset, self.centred = function, offset, centred
-        self.total, self.nobs = VectorSum(function.compact), function.data.nobs
+        self.total = VectorSum(function.compact)
         self._last: tuple[Array, Array, Array] | None = None
+
+    @property
+    def nobs(self) -> Array:
+        """Asked for only after the first pass, in which a stream is counted."""
+        return self.total.function.data.nobs
+
+    def on(self, function: RowFunction) -> "Conditions":
+        return Conditions(function, self.offset, self.centred)
 
     def at(self, natural: Array, weight: Array | None = None) -> tuple[Array, Array]:
         """The sum and its Jacobian. Affine conditions need no new pass, unless rounding would show in `weight`."""
@@ -66,7 +76,7 @@ class Distance(Criterion):
         residual, multipliers = total @ self.weight, self.weight @ (total @ self.weight)
         slopes = self.weight.T @ (jacobian @ directions)
         hessian = -slopes.T @ slopes
-        if self.exact and (is_traced(multipliers) or np.isfinite(multipliers).all()):
+        if self.exact and (is_traced(residual) or SOLVED < residual @ residual < np.inf):
             hessian -= directions.T @ self.conditions.total.second(natural, multipliers) @ directions
         value = -residual @ residual / 2
         rounding = abs(residual) @ (abs(jacobian) @ abs(natural) @ abs(self.weight))

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from mlestat.covariance.kinds import Covariance, Robust, Sandwich, as_covariance
+from mlestat.covariance.kinds import Covariance, Sandwich, as_covariance
 from mlestat.engine.binding import bind
 from mlestat.engine.rows import RowFunction
 from mlestat.errors import InputError
 from mlestat.estimators.common import fit_problem, require_hessian_room
 from mlestat.estimators.conditions import MomentProblem
 from mlestat.estimators.distances import Conditions
+from mlestat.estimators.weighting import Weighting
 from mlestat.inputs.parameters import Parameters
 from mlestat.inputs.processes import jointly
 from mlestat.numerics.arrays import Array, is_traced, namespace
@@ -61,14 +62,20 @@ def gmm(
     require_hessian_room(parameters)
     function = bind(conditions, "conditions", parameters.layout, data, frequencies, weights, missing)
     covariance = as_covariance("sandwich" if cov is None else cov).bind(function.data)
-    problem = MomentProblem(*pose(function, parameters, covariance, weighting, first_weight, centered))
+    problem = MomentProblem(
+        function, parameters, read_weighting(function, parameters, covariance, weighting, first_weight, centered)
+    )
     return fit_problem(problem, covariance, by, strict)
 
 
-def pose(
-    function: RowFunction, parameters: Parameters, covariance: Covariance, weighting: Any, first: Any, centred: bool
-) -> tuple[RowFunction, Parameters, Conditions, Robust, str, Array | None]:
-    """The fields of a `MomentProblem`, checked."""
+def read_weighting(
+    function: RowFunction,
+    parameters: Parameters,
+    covariance: Covariance,
+    weighting: Any = "iterated",
+    first: Any = None,
+    centred: bool = True,
+) -> Weighting:
     count = function.program.graph.output.size
     if count < parameters.size:
         raise InputError(f"{count} moments cannot determine {parameters.size} parameters. Add moments, or fix some.")
@@ -84,8 +91,7 @@ def pose(
         root = np.eye(count) if weighting == "two_step" else None
     if count == parameters.size:  # every weight then leads to the same root
         weighting, root = "exact", None
-    robust = covariance if isinstance(covariance, Robust) else Sandwich()
-    return function, parameters, Conditions(function, 0.0, bool(centred)), robust, weighting, root
+    return Weighting(Conditions(function, 0.0, bool(centred)), Sandwich(), weighting, root).under(covariance)
 
 
 def _root(matrix: Any, count: int, option: str) -> Array:

@@ -1,7 +1,7 @@
 """The method of moments."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,14 +11,13 @@ import numpy as np
 from mlestat.covariance.kinds import as_covariance
 from mlestat.engine.binding import bind
 from mlestat.engine.reduction import CANCELLATION
-from mlestat.engine.rows import RowFunction
 from mlestat.engine.simulation import make_key, require_count
 from mlestat.engine.sums import VectorSum
 from mlestat.engine.tracing import flatten_result
 from mlestat.errors import InputError
 from mlestat.estimators.common import fit_problem, require_hessian_room
 from mlestat.estimators.conditions import MomentProblem
-from mlestat.estimators.gmm import pose
+from mlestat.estimators.gmm import read_weighting
 from mlestat.inference.resampling import require_random
 from mlestat.inputs.layout import Layout
 from mlestat.inputs.parameters import Parameters
@@ -67,15 +66,14 @@ class _Moments(MomentProblem):
     title = "Method of moments"
 
     def accepts(self, value: Array) -> Array:
-        if self.noise is None or not self.data.is_traced:
+        if self.weighting.noise is None or not self.data.is_traced:
             return super().accepts(value)
-        assert self.stage is not None
         point, root = self.stage.source[:2]
         return super().accepts(value) & ~without_derivatives(lambda: self._jumps(point, root.T))
 
     def judge(self, outcome: Outcome) -> Outcome:
         outcome = super().judge(outcome)
-        if self.noise is None or outcome.cause not in (Cause.REGULAR, Cause.RIDGE):
+        if self.weighting.noise is None or outcome.cause not in (Cause.REGULAR, Cause.RIDGE):
             return outcome
         # A mean that moves only by jumps looks flat, and has no standard errors to step by.
         steps = outcome.root.T if outcome.cause is Cause.REGULAR else np.diag(1 + abs(outcome.point)) / 10
@@ -93,7 +91,6 @@ class _Moments(MomentProblem):
 
     def _unexplained(self, point: Array, step: Array, nodes: int, in_doubt: Array) -> Array:
         """Whether the moments' derivative fails to account for their change, over a step to each side."""
-        assert self.stage is not None
         xp, weight = namespace(point), self.stage.weight
         # Each place, with the shares of the value and of the slope there. One loop over them compiles quickest.
         inner = [(place, 0, share) for place, share in zip(*np.polynomial.legendre.leggauss(nodes))]
@@ -152,20 +149,15 @@ def moments(
         return layout.unflatten(observed.ravel() - _expectation(statistic, mean, params, layout))
 
     function = bind(conditions, "statistic or mean", parameters.layout, data, frequencies, weights, missing)
-    if by is None:
-        refuse_cancellation(function)
-    covariance, noise = as_covariance("sandwich" if cov is None else cov).bind(function.data), None
+    if by is None and function.reduction is not None and function.reduction.cancels:
+        raise InputError(CANCELLATION)
+    covariance = as_covariance("sandwich" if cov is None else cov).bind(function.data)
+    weighting = read_weighting(function, parameters, covariance)
     if isinstance(mean, SimulatedMean):
         require_random(mean.simulate, jax.tree.map(jnp.asarray, parameters.layout.unflatten(parameters.values)))
         spread = lambda params: jnp.cov(mean.sample(statistic, params), rowvar=False) / mean.draws
-        noise = VectorSum.of_parameters(spread, parameters.layout, "simulate")
-    problem = _Moments(*pose(function, parameters, covariance, "iterated", None, True), noise)
-    return fit_problem(problem, covariance, by, strict)
-
-
-def refuse_cancellation(function: RowFunction) -> None:
-    if function.reduction is not None and function.reduction.cancels:
-        raise InputError(CANCELLATION)
+        weighting = replace(weighting, noise=VectorSum.of_parameters(spread, parameters.layout, "simulate"))
+    return fit_problem(_Moments(function, parameters, weighting), covariance, by, strict)
 
 
 def _expectation(statistic: Statistic, mean: Any, params: Any, layout: Layout) -> Array:

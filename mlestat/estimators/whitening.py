@@ -16,6 +16,13 @@ class Whitening(NamedTuple):
     basis: Array
     null: Array  # the columns that do not vary from row to row, and were scaled by their slopes instead
 
+    @property
+    def redundant(self) -> np.ndarray:
+        """Which moments enter those columns."""
+        spread = np.linalg.norm(np.linalg.inv(self.basis)[~self.null], axis=0)
+        loadings = np.abs(self.basis[:, self.null]) * np.where(spread > 0, spread, 1.0)[:, None]
+        return (loadings > 1e-4 * loadings.max(axis=0)).any(axis=1)
+
 
 def whiten(variance_in: Callable[[Array], Array], guess: Array, jacobian: Array, sizes: Array) -> Whitening:
     """`variance_in(basis)` is a pass over the rows. A standard deviation that is tiny beside `sizes` is rounding."""

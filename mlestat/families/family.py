@@ -12,7 +12,7 @@ from mlestat.engine.binding import attach
 from mlestat.engine.tracing import Trace, trace
 from mlestat.errors import InputError
 from mlestat.estimators.common import fit_problem
-from mlestat.estimators.gmm import pose
+from mlestat.estimators.gmm import read_weighting
 from mlestat.families.forms import Moments, Natural, Sufficient
 from mlestat.families.model import Model
 from mlestat.families.pooling import Pooling
@@ -82,8 +82,8 @@ class Family(ABC):
         if by_likelihood:
             problem = FamilyLikelihood(function, model.parameters, own=model, pooling=pooling)
         else:
-            fields = pose(function, model.parameters, covariance, "iterated", None, True)
-            problem = FamilyMoments(*fields, own=model, pooling=pooling)
+            weighting = read_weighting(function, model.parameters, covariance)
+            problem = FamilyMoments(function, model.parameters, weighting, own=model, pooling=pooling)
         # A finite summary shows that every row is in the support.
         if not rows.is_traced and (by is not None or problem.summary is None):
             model.refuse_outside(function)
