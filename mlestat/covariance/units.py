@@ -4,6 +4,7 @@ A resample is a count for each unit. It reweights the rows, and never copies the
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -39,9 +40,12 @@ class Units(ABC):
     def totals(self, values: Array) -> Array:
         """The rows' values, summed over one copy of each unit."""
 
-    def draw(self, random: np.random.Generator) -> np.ndarray:
-        size = self.original.size
-        return np.bincount(random.integers(size, size=round(self.original.sum())), minlength=size)
+    def draw(self, randoms: Sequence[np.random.Generator]) -> np.ndarray:
+        """The counts of one resample from each generator."""
+        size, total = self.original.size, round(self.original.sum())
+        if total > size:  # some units stand for several
+            return np.array([random.multinomial(total, self.original / total) for random in randoms])
+        return np.array([np.bincount(random.integers(size, size=total), minlength=size) for random in randoms])
 
 
 @jax.tree_util.register_dataclass
@@ -63,10 +67,6 @@ class RowUnits(Units):
 
     def totals(self, values: Array) -> Array:
         return values
-
-    def draw(self, random: np.random.Generator) -> np.ndarray:
-        total = round(self.base.sum())
-        return super().draw(random) if total == self.base.size else random.multinomial(total, self.base / total)
 
 
 @jax.tree_util.register_dataclass

@@ -2,18 +2,21 @@
 
 from copy import copy
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from mlestat.covariance.kinds import Covariance
 from mlestat.errors import InputError
-from mlestat.fitting.batch import Members, Slab
+from mlestat.fitting.batch import Members
 from mlestat.fitting.problem import Problem
+from mlestat.fitting.slabs import Rows
 from mlestat.inputs.columns import take_rows
 from mlestat.inputs.labels import encode, read_labels
 from mlestat.numerics.arrays import Array
+
+_FEW_ROWS = 200_000  # to waste on filling, rather than compile another size
 
 
 class Groups(Members):
@@ -25,15 +28,9 @@ class Groups(Members):
         if data.is_traced:
             raise InputError("by= cannot be used under jit, vmap or grad. Map the fit over equal groups with jax.vmap.")
         self.problem, self.covariance = problem, covariance
-        self.labels, codes = encode(data.select(read_labels(data, by, "by")))
-        self.counts = np.bincount(codes)
-        self.starts = np.cumsum(self.counts) - self.counts
-        in_order = (codes[1:] >= codes[:-1]).all()
-        # NumPy sorts narrow integers by radix, in linear time.
-        order = (
-            np.arange(codes.size) if in_order else codes.astype(np.min_scalar_type(codes.max())).argsort(stable=True)
-        )
-        self.rows = order if data.kept is None else data.kept[order]
+        self.labels, self.starts, self.counts, self.order = _arrange(data.select(read_labels(data, by, "by")))
+        if data.kept is not None:
+            self.order = data.kept if self.order is None else data.kept[self.order]
         self.sizes = _padded_sizes(self.counts)
 
     def with_covariance(self, covariance: Covariance) -> "Groups":
@@ -43,47 +40,68 @@ class Groups(Members):
 
     @cached_property
     def nobs(self) -> np.ndarray:
-        frequencies = self.problem.data.frequencies
-        return self.counts if frequencies is None else np.add.reduceat(frequencies[self.rows], self.starts).astype(int)
+        if (frequencies := self.problem.data.frequencies) is None:
+            return self.counts
+        totals = np.append(0, np.cumsum(frequencies if self.order is None else frequencies[self.order]))
+        return (totals[self.starts + self.counts] - totals[self.starts]).astype(int)
 
-    def slab(self, members: np.ndarray) -> Slab:
-        data, places, counts = self.problem.data, np.arange(self.sizes[members[0]]), self.counts[members, None]
-        full = (counts == places.size).all()
-        rows = self.rows[self.starts[members, None] + (places if full else places % counts)]
-        take = partial(_take, rows, full and (np.diff(rows.ravel()) == 1).all())
-        own = {str(i): take(data.columns[i].values) for i in self.problem.function.program.graph.columns}
-        own["frequencies"] = (places < counts) * (1.0 if data.frequencies is None else take(data.frequencies))
-        if data.weights is not None:
-            own["weights"] = take(data.weights) * data.weight_scale
-        return Slab(own, {})
+    def slab(self, members: np.ndarray) -> Rows:
+        data, size = self.problem.data, self.sizes[members[0]]
+        starts, counts, places = self.starts[members], self.counts[members, None], np.arange(size)
+        rows: Any = slice(starts[0], starts[-1] + size)
+        if not (self.order is None and (counts == size).all() and (np.diff(starts) == size).all()):
+            rows = self._rows(starts[:, None] + np.minimum(places, counts - 1)).ravel()
+
+        def take(values: Array) -> Array:
+            gathers = isinstance(values, np.ndarray) and isinstance(rows, np.ndarray)
+            return (take_rows(values, rows) if gathers else values[rows]).reshape(-1, size, *values.shape[1:])
+
+        return Rows(
+            {i: take(data.columns[i].values) for i in self.problem.function.program.graph.columns},
+            np.where(places < counts, 1.0 if data.frequencies is None else take(data.frequencies), 0.0),
+            None if data.weights is None else take(data.weights) * data.weight_scale,
+        )
 
     def single(self, member: int) -> tuple[Problem, Covariance]:
-        data = self.problem.data
-        kept = self.rows[self.starts[member] : self.starts[member] + self.counts[member]]
+        data, kept = self.problem.data, self._rows(self.starts[member] + np.arange(self.counts[member]))
         weights = None if data.weights is None else data.weights * data.weight_scale
         own = replace(data, kept=kept, dropped=None, is_part=True).with_factors(data.frequencies, weights)
         covariance, dependence = self.covariance.bind(own), self.problem.dependence
         return self.problem.on(own, covariance if dependence == self.covariance else dependence.bind(own)), covariance
 
+    def _rows(self, places: np.ndarray) -> np.ndarray:
+        return places if self.order is None else self.order[places]
 
-def _take(rows: np.ndarray, is_stretch: bool, values: Array) -> Array:
-    shape = (*rows.shape, *values.shape[1:])
-    if is_stretch:
-        return values[rows[0, 0] : rows[-1, -1] + 1].reshape(shape)
-    return take_rows(values, rows.ravel()).reshape(shape) if isinstance(values, np.ndarray) else values[rows]
+
+def _arrange(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
+    """The distinct labels, the first place and the count of each, and the row at each place unless that is itself."""
+    changes = labels[1:] != labels[:-1]
+    if np.count_nonzero(changes) < labels.size // 2:
+        starts = np.append(0, np.flatnonzero(changes) + 1)
+        distinct, codes = encode(labels[starts])
+        if distinct.size == starts.size:
+            runs = codes.argsort()
+            return distinct, starts[runs], np.diff(starts, append=labels.size)[runs], None
+    distinct, codes = encode(labels)
+    counts = np.bincount(codes)
+    order = codes.astype(np.min_scalar_type(distinct.size)).argsort(stable=True)  # by radix, if they are narrow
+    return distinct, np.cumsum(counts) - counts, counts, order
 
 
 def _padded_sizes(counts: np.ndarray) -> np.ndarray:
-    """Each size costs a compilation, so groups share the next larger one for as long as that wastes little."""
-    if counts.size > 1000 and (counts == counts[0]).all():
-        return counts
-    step = 2 ** np.maximum(np.log2(counts).astype(int) - 3, 3)
-    distinct, positions, numbers = np.unique(-(-counts // step) * step, return_inverse=True, return_counts=True)
-    allowance, waste = max(counts.sum() // 3, 200_000), 0
-    for i in reversed(range(distinct.size - 1)):
-        waste += numbers[i] * (distinct[i + 1] - distinct[i])
+    """Each size costs a compilation, so groups share the next larger one for as long as that wastes little.
+
+    Sizes are round, so that other data can reuse them. A count with very many rows behind it is set by a design, as
+    the length of a panel is, and so needs no rounding.
+    """
+    distinct, positions, numbers = np.unique(counts, return_inverse=True, return_counts=True)
+    step = 2 ** np.maximum(np.log2(distinct).astype(int) - 3, 3)
+    sizes = np.where((numbers > 1) & (numbers * distinct > _FEW_ROWS), distinct, -(-distinct // step) * step)
+    allowance, waste = max(counts.sum() // 3, _FEW_ROWS), 0
+    for i in reversed(range(sizes.size - 1)):
+        waste += numbers[i] * (sizes[i + 1] - sizes[i])
         if waste <= allowance:
-            distinct[i] = distinct[i + 1]
+            sizes[i] = sizes[i + 1]
         else:
             waste = 0
-    return distinct[positions]
+    return sizes[positions]

@@ -15,9 +15,10 @@ from mlestat.covariance.units import BlockUnits, Units
 from mlestat.engine.devices import current_device
 from mlestat.engine.simulation import Simulator, make_key, require_count, resimulator
 from mlestat.errors import InputError
-from mlestat.fitting.batch import Members, Slab, member_problem
+from mlestat.fitting.batch import Members
 from mlestat.fitting.jackknife import independent_units
 from mlestat.fitting.problem import Problem, Solution
+from mlestat.fitting.slabs import Rows
 from mlestat.numerics.arrays import Array
 
 METHODS = ("rows", "clusters", "blocks", "parametric")
@@ -41,29 +42,29 @@ class Resamples(Members):
         return f"resampling {self.units.label}"
 
     @cached_property
-    def arrays(self) -> dict[str, Any]:
-        data, columns = self.problem.data, self.problem.function.kept_columns()
-        weights = {} if data.weights is None else {"weights": data.select(data.weights)}
-        return {str(position): values for position, values in columns.items()} | weights
+    def rows(self) -> Rows:
+        data = self.problem.data
+        weights = None if data.weights is None else data.select(data.weights)
+        return Rows(self.problem.function.kept_columns(), None, weights, self.units if self.is_resample else None)
 
-    @cached_property
-    def shared(self) -> dict[str, Any]:
-        return jax.device_put(self.arrays | {"units": self.units}, current_device())
+    @property
+    def shared(self) -> Rows:
+        return jax.device_put(self.rows, current_device())
 
-    def counts(self, member: int) -> np.ndarray:
-        return self.units.draw(np.random.default_rng([self.seed, member]))
-
-    def slab(self, members: np.ndarray) -> Slab:
-        return Slab({"counts": np.stack([self.counts(member) for member in members])}, self.shared)
+    def slab(self, members: np.ndarray) -> Rows:
+        return Rows({}, counts=self.units.draw([np.random.default_rng([self.seed, member]) for member in members]))
 
     def single(self, member: int) -> tuple[Problem, Covariance]:
         """Rows that were not drawn are left out, since they may be impossible at the replicate's estimate."""
-        arrays = self.arrays | {"units": self.units, "counts": self.counts(member)}
-        problem, covariance = member_problem(self.problem, self.covariance, arrays)
+        problem, covariance = self._pose(member)
         kept = np.flatnonzero(problem.data.factors)
         if isinstance(covariance, Cluster):
             covariance = replace(covariance, groupings=[(codes[kept], n) for codes, n in covariance.groupings])
         return problem.on(replace(problem.data, kept=kept), covariance), covariance
+
+    def _pose(self, member: int) -> tuple[Problem, Covariance]:
+        own = jax.tree.map(lambda values: np.asarray(values[0]), self.slab(np.array([member])))
+        return own.over(self.rows).pose(self.problem, self.covariance)
 
 
 @dataclass
@@ -77,10 +78,6 @@ class Simulations(Resamples):
     label = "simulating from the fit"
 
     @cached_property
-    def shared(self) -> dict[str, Any]:
-        return jax.device_put(self.arrays, current_device())
-
-    @cached_property
     def _draw(self) -> Any:
         def simulate(key: Array, params: Any, row: Any) -> Any:
             if (drawn := self.simulate(key, params, row)) is not row:  # which has a refusal of its own
@@ -88,14 +85,13 @@ class Simulations(Resamples):
             return drawn
 
         draw, key = resimulator(self.problem.function, simulate, self.params), make_key(self.seed)
-        return jax.jit(jax.vmap(lambda member: {str(i): v for i, v in draw(jax.random.fold_in(key, member)).items()}))
+        return jax.jit(jax.vmap(lambda member: draw(jax.random.fold_in(key, member))))
 
-    def slab(self, members: np.ndarray) -> Slab:
-        return Slab(self._draw(members), self.shared)
+    def slab(self, members: np.ndarray) -> Rows:
+        return Rows(self._draw(members))
 
     def single(self, member: int) -> tuple[Problem, Covariance]:
-        drawn: dict[str, Array] = {key: np.asarray(values[0]) for key, values in self._draw(np.array([member])).items()}
-        return member_problem(self.problem, self.covariance, self.arrays | drawn)
+        return self._pose(member)
 
 
 def choose_resamples(

@@ -36,7 +36,7 @@ class Bootstrap:
         problem, units, outcome = solution.problem, resamples.units, solution.outcome
         width = None if batch_size is None else require_count("batch_size", batch_size)
         start = problem.parameters.start if outcome.cause.status == "boundary" else outcome.point
-        batch = solve_all(resamples.problem, resamples.covariance, resamples, start, width)
+        batch = solve_all(resamples, start, width)
         failures = Counter(str(status) for status in batch.statuses().values() if not status.ok)
         if resamples.reps - failures.total() < 2:
             raise EstimationError(f"Too few replicates have an estimate: {_describe(failures)}.")

@@ -38,7 +38,7 @@ class GroupedFit(Fit):
     @staticmethod
     def solve(members: Groups, starts: np.ndarray | None = None) -> "GroupedFit":
         problem = members.problem
-        batch = solve_all(problem, members.covariance, members, starts)
+        batch = solve_all(members, starts)
         results, names = batch.results, problem.parameters.layout
         verdicts: dict[int, Any] = {member: (message, ()) for member, message in batch.refusals.items()}
         for member, outcome in batch.outcomes.items():
