@@ -27,6 +27,7 @@ from mlestat.solver.outcome import Outcome, Status
 _ROUNDS = Round(10, 1 / 8), Round(30, 1 / 8), Round(150, 0.0)
 _CPU_ELEMENTS, _CARD_ELEMENTS = 1 << 18, 1 << 28  # held at once by a slab
 _LARGEST_ON_CPU = 1 << 21  # a fit that holds more is as quick by itself
+_PRODUCT_WIDTH = 40  # no power of two, at which the fits' columns would evict each other from the cache
 _FEW = 12  # so few fits are done before a batch has compiled
 
 
@@ -134,7 +135,8 @@ def _widest(held: int, on_cpu: bool, shares_rows: bool) -> int:
     """How many fits a slab may take. On shared rows they form matrix products, which pay to be wide."""
     if not on_cpu:
         return max(_CARD_ELEMENTS // held, 4)
-    return min(max(_CPU_ELEMENTS // held, min(32, 2 * _LARGEST_ON_CPU // held) * shares_rows, 4), 1024)
+    least = min(_PRODUCT_WIDTH, 2 * _LARGEST_ON_CPU // held) if shares_rows else 0
+    return min(max(_CPU_ELEMENTS // held, least, 4), 1024)
 
 
 def _slabs(sizes: np.ndarray, waiting: np.ndarray, widths: dict[int, int]) -> Iterator[np.ndarray]:
