@@ -22,7 +22,7 @@ FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
 
 # For each section of the reference, the class that it describes and the members that only the package calls.
 CLASSES = {
-    "Fit": (GroupedFit, {"assemble", "parts_of", "solve"}),
+    "Fit": (GroupedFit, {"assemble", "solve"}),
     "Bootstrap": (Bootstrap, {"run"}),
     "Study": (Study, set()),
     "Test": (TestResult, {"brief", "chi_square"}),

@@ -14,6 +14,8 @@ from mlestat.errors import InputError
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array, is_traced, namespace
 
+_MOST_BANDED = 64  # lags; with more, a Fourier transform is quicker
+
 
 class _Kernel(NamedTuple):
     title: str
@@ -88,9 +90,10 @@ class Hac(Robust):
     def meat(self, vectors: RowVectors) -> Meat:
         tuned = self.tuned(vectors)
         weights = tuned._weights(vectors.data.rows)
+        products = _banded_products if len(weights) <= _MOST_BANDED else _spectral_products
         matrix: Array = 0.0
         for earlier, rows in _with_history(vectors, len(weights)):
-            matrix += _smoothed_products(rows, weights) - _smoothed_products(rows[:earlier], weights)
+            matrix += products(rows, weights) - (products(rows[:earlier], weights) if earlier else 0.0)
         chosen = "automatic " * (self.bandwidth is None) + "bandwidth"
         chosen += "" if is_traced(tuned.bandwidth) else f" {tuned.bandwidth:.4g}"
         return Meat(matrix, f"HAC ({_KERNELS[self.kernel].title} kernel, {chosen}, no prewhitening or correction)")
@@ -112,7 +115,7 @@ def _with_history(vectors: RowVectors, lags: int) -> Iterator[tuple[int, Array]]
     history = np.zeros((0, vectors.basis.shape[1]))
     for part in vectors.parts():
         for _, block in part.weighted_blocks(part.data.weights):
-            rows = namespace(block).concatenate([history, block])
+            rows = namespace(block).concatenate([history, block]) if len(history) else block
             yield len(history), rows
             history = rows[max(len(rows) - lags, 0) :]
 
@@ -126,10 +129,22 @@ def _spectrum(weights: Array, rows: int) -> tuple[Array, int]:
     return 1 + 2 * xp.fft.rfft(xp.concatenate([xp.zeros(1), weights]), length).real, length
 
 
-def _smoothed_products(rows: Array, weights: Array) -> Array:
-    """The sum over all pairs of rows of their outer product times the weight of their lag, by Parseval's theorem."""
-    if not len(rows):
-        return 0.0
+def _banded_products(rows: Array, weights: Array) -> Array:
+    """The sum over all pairs of rows of their outer product times the weight of their lag.
+
+    In tiles that are no shorter than the longest lag, a row meets only its own tile and the one before.
+    """
+    xp, length, width = namespace(rows, weights), max(len(weights), 16), rows.shape[1]
+    tiles = xp.concatenate([rows, xp.zeros((-len(rows) % length, width))]).reshape(-1, length, width)
+    by_lag = xp.concatenate([xp.array([0.5]), weights, xp.zeros(2 * length)])  # a negative lag reads a zero
+    lags = np.subtract.outer(np.arange(length), np.arange(length))
+    products = lambda later, earlier: later.reshape(-1, width).T @ earlier.reshape(-1, width)
+    half = products(tiles, by_lag[lags] @ tiles) + products(tiles[1:], by_lag[lags + length] @ tiles[:-1])
+    return half + half.T
+
+
+def _spectral_products(rows: Array, weights: Array) -> Array:
+    """The same, by Parseval's theorem."""
     spectrum, length = _spectrum(weights, len(rows))
     twice = np.concatenate([[1], np.full(length // 2 - 1, 2), [1]]) / length  # for the frequencies that rfft omits
     transform = namespace(rows, weights).fft.rfft(rows.T, length)

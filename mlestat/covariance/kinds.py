@@ -34,12 +34,13 @@ class Variance(NamedTuple):
 
     @property
     def diagonal(self) -> Array:
-        xp = namespace(self.basis, self.meat.matrix)
-        of = lambda basis: xp.einsum("...j,...j", basis @ self.meat.matrix, basis)
-        if xp is not np or self.basis.ndim > 2:
+        xp, matrix = namespace(self.basis, self.meat.matrix), self.meat.matrix
+        is_identity = xp is np and matrix.ndim == 2 and (matrix == np.eye(len(matrix))).all()
+        of = lambda basis: xp.einsum("...j,...j", basis if is_identity else basis @ matrix, basis)
+        if xp is not np or self.basis.ndim > 2 or self.basis.size < 4 * _PIECE:
             return of(self.basis)
         # Predictions can be millions of rows, which go quicker in pieces that stay in the cache.
-        return np.concatenate([*parallel_map(of, np.array_split(self.basis, self.basis.size // _PIECE + 1))])
+        return np.concatenate([*parallel_map(of, np.array_split(self.basis, self.basis.size // _PIECE))])
 
 
 class Covariance:

@@ -13,6 +13,7 @@ import numpy as np
 from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.kinds import Covariance, Meat, Robust, Sandwich
 from mlestat.engine.vectors import RowVectors, add_rows
+from mlestat.errors import InputError
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array, namespace
 
@@ -142,3 +143,13 @@ class _OverBlocks(Robust):
             values, own = np.zeros((self.units.rows, values.shape[1])), values
             values[data.kept] = own
         return self.units.totals(values)
+
+
+def independent_units(data: Data, covariance: Covariance) -> Units:
+    base = np.ones(data.rows) if data.frequencies is None else data.select(data.frequencies)
+    if not isinstance(covariance, Cluster):
+        return RowUnits(base)
+    if len(covariance.groupings) > 1:
+        raise InputError("Clusters that cross cannot be resampled. Cluster on one set of labels.")
+    codes, count = covariance.groupings[0]
+    return ClusterUnits(base, np.asarray(codes), count)

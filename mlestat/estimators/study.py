@@ -1,8 +1,10 @@
 """Simulation studies of an estimator."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 
 import jax
@@ -21,6 +23,7 @@ from mlestat.inference.resampling import require_random
 from mlestat.inference.wald import critical_value
 from mlestat.inputs.layout import Layout
 from mlestat.numerics.arrays import Array
+from mlestat.numerics.jaxprs import raw_bits
 from mlestat.numerics.threads import parallel_map
 from mlestat.results.estimate import Estimate
 from mlestat.results.fit import Fit
@@ -73,20 +76,16 @@ def study(
     return Study(layout, trial.aim, np.array(sizes), bool(np.ndim(n)), level, *map(np.stack, zip(*runs)))
 
 
+@dataclass
 class _Trial:
-    def __init__(
-        self,
-        simulate: Any,
-        estimator: Any,
-        truth: Any,
-        level: float,
-        aim: np.ndarray,
-        layout: Layout,
-        loglik: Any,
-        aims_at_truth: bool,
-    ) -> None:
-        self.simulate, self.estimator, self.truth, self.level = simulate, estimator, truth, level
-        self.aim, self.layout, self.loglik, self.aims_at_truth = aim, layout, loglik, aims_at_truth
+    simulate: Callable[[Array, Any, int], Any]
+    estimator: Callable[[Any], Any]
+    truth: Any
+    level: float
+    aim: np.ndarray
+    layout: Layout
+    loglik: Any
+    aims_at_truth: bool
 
     def repeat(
         self, key: Array, size: int, reps: int, batch_size: int | None, tick: Callable[[int], Any]
@@ -95,12 +94,28 @@ class _Trial:
         room = _CPU_ROWS if current_device().platform == "cpu" else _CARD_ROWS
         width = min(require_count("batch_size", batch_size or max(room // size, 1)), reps)
         draw = lambda member: self.simulate(jax.random.fold_in(key, member), self.truth, size)
+        slabs, found = [np.arange(start, start + width) for start in range(0, reps, width)], []
+        compiled = self._compile(draw, slabs[0], size)
+        for members, result in zip(slabs, parallel_map(lambda members: jax.device_get(compiled(members)), slabs)):
+            found.append(result)
+            tick(int(np.isfinite(result[0][members < reps]).all(axis=1).sum()))
+        estimates, limits, informations, directions = (np.concatenate(part)[:reps] for part in zip(*found))
+        # Only the host can tell a maximum on a boundary, which is an estimate, from a failure.
+        alone, answers = jax.jit(draw), {}
+        for member in np.flatnonzero(~np.isfinite(estimates).all(axis=1)):
+            data = jax.device_get(alone(member))
+            digest = sha256(b"".join(np.asarray(raw_bits(leaf)).tobytes() for leaf in jax.tree.leaves(data))).digest()
+            if digest not in answers:  # discrete samples that fail are often the same, such as all zeros
+                answers[digest] = self._alone(data)
+            estimates[member], limits[member] = answers[digest]
+            tick(1)
+        return estimates, limits, _bound(informations.mean(axis=0), directions[0])
+
+    def _compile(self, draw: Callable[[Array], Any], members: np.ndarray, size: int) -> Any:
         together = jax.jit(jax.vmap(lambda member: self._traced(draw(member))), compiler_options=COMPILER_OPTIONS)
-        slabs = [np.arange(start, start + width) for start in range(0, reps, width)]
-        found = []
         try:
             require_random(self.simulate, self.truth, size)
-            lowered = together.lower(slabs[0])
+            lowered = together.lower(members)
         except InputError:
             raise
         except Exception as error:
@@ -109,21 +124,7 @@ class _Trial:
                 "simulate(key, truth, n) and estimator(data) are traced, so write them with jax.random and jax.numpy. "
                 f"One of them failed, with {type(error).__name__}: {reason}"
             ) from error
-        compiled = lowered.compile()
-        for members, result in zip(slabs, parallel_map(lambda members: jax.device_get(compiled(members)), slabs)):
-            found.append(result)
-            tick(int(np.isfinite(result[0][members < reps]).all(axis=1).sum()))
-        estimates, limits, informations, directions = (np.concatenate(part)[:reps] for part in zip(*found))
-        # Only the host can tell a maximum on a boundary, which is an estimate, from a failure.
-        alone = jax.jit(draw)
-        for member in np.flatnonzero(~np.isfinite(estimates).all(axis=1)):
-            estimates[member], limits[member] = self._alone(jax.device_get(alone(member)))
-            tick(1)
-        with np.errstate(all="ignore"):
-            information, free = informations.mean(axis=0), directions[0]
-            invertible = np.isfinite(information).all() and np.linalg.slogdet(free.T @ information @ free).sign != 0
-            bound = (free @ np.linalg.solve(free.T @ information @ free, free.T)).diagonal() if invertible else np.nan
-        return estimates, limits, bound + np.zeros(self.aim.size)
+        return lowered.compile()
 
     def _alone(self, data: Any) -> tuple[Array, Array]:
         try:
@@ -149,15 +150,15 @@ class _Trial:
     def _read(self, result: Any) -> tuple[Array, Array]:
         if isinstance(result, Estimate):
             order = self._order(result._description.layout)
-            turns = result._turns(self.aim, order)
+            turns = result._description.turns(result._vector, self.aim, order)
             return result._vector[order] - turns, result._wald_limits(self.level)[order] - turns[:, None]
         vector, layout = flatten_result(result, "estimator", "theta")
         return vector.ravel()[self._order(layout)], np.full((self.aim.size, 2), np.nan)
 
     def _order(self, layout: Layout) -> np.ndarray:
         """Where each element of the target lies in a result."""
-        names = partial(_unlabelled, single=len(layout.leaves) == len(self.layout.leaves) == 1)
-        own, wanted = names(layout), names(self.layout)
+        single = len(layout.leaves) == len(self.layout.leaves) == 1
+        own, wanted = _unlabelled(layout, single), _unlabelled(self.layout, single)
         if sorted(own) != sorted(wanted):
             raise InputError(
                 f"The estimator gives {list(layout.names)}, but the truth has {list(self.layout.names)}. "
@@ -167,8 +168,11 @@ class _Trial:
 
 
 def _unlabelled(layout: Layout, single: bool) -> list[tuple[str, int]]:
-    return [
-        ("" if single else leaf.name, i)
-        for leaf, span in zip(layout.leaves, layout.spans)
-        for i in range(span.stop - span.start)
-    ]
+    return [("" if single else leaf.name, i) for leaf in layout.leaves for i in range(math.prod(leaf.shape))]
+
+
+def _bound(information: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """Cramér and Rao's, where the parameters can move along the columns of `free`."""
+    if not (np.isfinite(information).all() and np.linalg.slogdet(reduced := free.T @ information @ free).sign):
+        return np.full(len(free), np.nan)
+    return (free @ np.linalg.solve(reduced, free.T)).diagonal()

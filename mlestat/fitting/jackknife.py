@@ -7,24 +7,13 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.kinds import Covariance, Meat, Sandwich, Variance
-from mlestat.covariance.units import ClusterUnits, RowUnits, Units
+from mlestat.covariance.units import ClusterUnits, independent_units
 from mlestat.errors import InputError
 from mlestat.fitting.problem import Problem
-from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array, namespace
-
-
-def independent_units(data: Data, covariance: Covariance) -> Units:
-    base = np.ones(data.rows) if data.frequencies is None else data.select(data.frequencies)
-    if not isinstance(covariance, Cluster):
-        return RowUnits(base)
-    if len(covariance.groupings) > 1:
-        raise InputError("Clusters that cross cannot be resampled. Cluster on one set of labels.")
-    return ClusterUnits(base, *covariance.groupings[0])
 
 
 def jackknife_variance(problem: Problem, covariance: Covariance, natural: Array, basis: Array) -> Variance:

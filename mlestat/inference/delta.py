@@ -1,9 +1,11 @@
 """The delta method: the estimate of a function of the parameters, with its first-order covariance."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mlestat.engine import kernels
@@ -25,9 +27,17 @@ class Transformed(NamedTuple):
 def project(jacobian: Array, basis: Array) -> Array:
     """`jacobian @ basis`, in which an element with no standard error spoils only what depends on it."""
     xp = namespace(jacobian, basis)
+    if xp is np and np.isfinite(product := jacobian @ basis).all():
+        return product
     unknown, moves = xp.isnan(basis).any(axis=-1, keepdims=True), (basis != 0).any(axis=-1)
     product = xp.where(moves[..., None, :], jacobian, 0.0) @ xp.where(unknown, 0.0, basis)
     return xp.where((jacobian != 0) @ unknown, np.nan, product)
+
+
+@cache
+def askew(size: int) -> np.ndarray:
+    """A direction that no symmetry singles out, with each element between a half and one."""
+    return np.random.default_rng(0).uniform(0.5, 1, size)
 
 
 def transform(quantity: VectorSum, vector: Array, basis: Array, layout: Layout) -> Transformed:
@@ -42,8 +52,8 @@ def transform(quantity: VectorSum, vector: Array, basis: Array, layout: Layout) 
         return Transformed(values / count, slopes / count, none, none)
     if np.isnan(values).any() and np.isfinite(vector).all() and count > 1:
         raise InputError(quantity.function.explain_not_finite(vector, "The function", layout, "the estimate"))
-    direction = np.random.default_rng(0).uniform(0.005, 0.01, basis.shape[1])
-    beside = project(quantity.first(vector + np.nan_to_num(basis) @ direction)[1], basis)
+    nearby = vector + np.where(np.isnan(basis), 0, basis) @ askew(basis.shape[1]) / 100
+    beside = project(quantity.first(nearby)[1], basis)
     own, other = np.linalg.norm(slopes, axis=1), np.linalg.norm(beside, axis=1)
     stationary = (other > 1e4 * own) & (other > 1e-13 * np.abs(values))
     return Transformed(
@@ -66,11 +76,9 @@ def over_batch(quantity: VectorSum, method: Callable[[VectorSum, Array], Any], v
 def per_row(function: RowFunction, vector: Array, basis: Array) -> tuple[Transformed, Layout]:
     """A quantity in each row. Each leaf of its result gains a first axis of rows."""
     result, rows, xp = function.traced.result, function.data.rows, namespace(vector)
-    values = function.collect(kernels.values, vector).reshape(rows, -1)
-    if not is_traced(basis) and np.isfinite(basis).all() and basis.any(axis=1).all():
-        slopes = function.collect(kernels.scores, vector, basis)
-    else:
-        slopes = project(function.collect(kernels.gradients, vector).reshape(-1, vector.size), basis)
+    is_plain = not is_traced(basis) and np.isfinite(basis).all() and basis.any(axis=1).all()
+    both = function.collect(_values_and_slopes, vector, basis if is_plain else np.eye(vector.size))
+    values, slopes = both[..., 0], both[..., 1:] if is_plain else project(both[..., 1:], basis)
 
     def by_leaf(array: Array) -> Array:
         parts = [array[:, span].reshape(-1, *array.shape[2:]) for span in result.spans]
@@ -78,4 +86,10 @@ def per_row(function: RowFunction, vector: Array, basis: Array) -> tuple[Transfo
 
     layout = Layout(result.outline, tuple(Leaf(leaf.name, (rows, *leaf.shape)) for leaf in result.leaves))
     none = np.zeros(values.size, bool)
-    return Transformed(by_leaf(values), by_leaf(slopes.reshape(*values.shape, -1)), none, none), layout
+    return Transformed(by_leaf(values), by_leaf(slopes), none, none), layout
+
+
+def _values_and_slopes(rows: kernels.Rows, parameters: Array, directions: Array) -> Array:
+    """By row and element: the value, and then its derivative along each column of `directions`."""
+    values = kernels.values(rows, parameters).reshape(rows.weights.size, -1, 1)
+    return jnp.dstack([values, kernels.scores(rows, parameters, directions).reshape(*values.shape[:2], -1)])

@@ -22,8 +22,7 @@ def compare_nested(one: Solution, other: Solution) -> TestResult:
         require_ratio(solution, "A likelihood-ratio test")
         if problem.refuse_criteria() or problem.is_penalised or not solution.outcome.cause.status.ok:
             raise InputError('Only plain likelihood fits that are ok can be compared. Use test({...}, method="lr").')
-    with smaller.problem.revisited(), larger.problem.revisited():
-        require_same_rows(smaller, larger)
+    require_same_rows(smaller, larger)
     few, many = smaller.problem.parameters, larger.problem.parameters
     if few.size == many.size:
         raise InputError("The fits have equally many parameters, so neither is nested in the other. See vuong_test.")
@@ -32,7 +31,8 @@ def compare_nested(one: Solution, other: Solution) -> TestResult:
         raise InputError("The larger fit fixes something that the smaller one does not, so they are not nested.")
     if same and not isinstance(larger, LargeSolution):
         null = {few.layout.names[i]: few.values[i] for i in np.flatnonzero(few.held & ~many.held)}
-        return ratio_test(read_null(null, many.layout, many.lower, many.upper, many.held), larger)
+        with larger.problem.revisited():
+            return ratio_test(read_null(null, many), larger)
     statistic = 2 * (larger.outcome.value - smaller.outcome.value)
     if statistic < -1e-6:
         raise InputError("The larger model fits worse, so it does not contain the smaller, or is at a lower maximum.")

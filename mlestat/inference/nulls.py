@@ -10,7 +10,7 @@ from mlestat.engine.sums import VectorSum
 from mlestat.errors import EstimationError, InputError
 from mlestat.fitting.problem import Solution
 from mlestat.inference.restraint import Combinations, Restrained
-from mlestat.inputs.layout import Layout, listing
+from mlestat.inputs.layout import listing
 from mlestat.numerics.arrays import Array, is_traced
 from mlestat.solver import search
 from mlestat.solver.objective import Criterion, Objective
@@ -109,9 +109,9 @@ class Restrictions:
 Null = FixedValues | Restrictions
 
 
-def read_null(
-    null: Mapping[str, Any] | Callable[[Any], Any], layout: Layout, lower: Array, upper: Array, held: Array
-) -> Null:
+def read_null(null: Mapping[str, Any] | Callable[[Any], Any], space: Any) -> Null:
+    """`space` has the elements' `layout`, `lower`, `upper` and `held`, as the parameters and any result do."""
+    layout, lower, upper, held = space.layout, space.lower, space.upper, space.held
     if callable(null):
         return Restrictions(VectorSum.of_parameters(null, layout, "null"))
     positions, values = layout.assign(null, "null")
@@ -124,9 +124,8 @@ def read_null(
         if not lower[position] <= value <= upper[position]:
             raise InputError(f"The null puts {name} at {value:g}, outside {lower[position]:g} to {upper[position]:g}.")
     signs = 1.0 * (values == lower[positions]) - (values == upper[positions])
-    return FixedValues(
-        positions, values, signs, listing([f"{layout.names[i]} = {v:g}" for i, v in zip(positions, values)])
-    )
+    text = listing([f"{layout.names[i]} = {value:g}" for i, value in zip(positions, values)])
+    return FixedValues(positions, values, signs, text)
 
 
 def independent_combinations(slopes: Array, gaps: Array) -> Array:

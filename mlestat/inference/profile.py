@@ -10,13 +10,9 @@ from numpy.linalg import norm
 from mlestat.engine.sums import VectorSum
 from mlestat.errors import EstimationError, InputError
 from mlestat.fitting.problem import Solution
-from mlestat.inference.restraint import Combinations, Element, Quantities, Restrained, require_no_higher
+from mlestat.inference.restraint import Combinations, Element, Quantities, Restrained, drop_from, refit
 from mlestat.inputs.transforms import Interval
 from mlestat.numerics.matrices import inverse_root
-from mlestat.solver import newton, search
-from mlestat.solver.ascent import climb
-from mlestat.solver.newton import Strategy
-from mlestat.solver.objective import Objective
 from mlestat.solver.outcome import Cause
 
 _STRIDE = 4.0  # on a log scale; a longer one may land in rounding
@@ -42,9 +38,8 @@ class Profile:
     open_side: float = 0.0  # where the estimate has already run to the end of its range
 
     def limits(self, critical: float) -> np.ndarray:
-        ends = [self._limit(side, critical) for side in (-1.0, 1.0)]
-        inside = [self.scale.expand(np.array([end]))[0][0] for end in ends]
-        return np.where(np.isinf(ends), [self.scale.lower[0], self.scale.upper[0]], inside)
+        ends = np.array([self._limit(side, critical) for side in (-1.0, 1.0)])
+        return np.where(np.isinf(ends), [self.scale.lower[0], self.scale.upper[0]], self.scale.expand(ends)[0])
 
     def drops(self, values: Sequence[float]) -> np.ndarray:
         """How far the criterion falls with the quantity held at each value; NaN where that cannot be done."""
@@ -57,10 +52,14 @@ class Profile:
                     near, drops[i] = station, station.depth**2 / 2 + station.slope * (anchors[i] - station.quantity)
         return drops
 
+    @property
+    def _is_regular(self) -> bool:
+        return self.solution.outcome.cause is Cause.REGULAR
+
     def _limit(self, side: float, critical: float) -> float:
         if side == self.open_side:
             return side * np.inf
-        direct = self._aim(side, critical) if self.solution.outcome.cause is Cause.REGULAR else None
+        direct = self._aim(side, critical) if self._is_regular else None
         return self._walk(side, critical) if direct is None else direct
 
     def _aim(self, side: float, critical: float) -> float | None:
@@ -83,12 +82,11 @@ class Profile:
             if np.abs((point - outcome.point) * parameters.logarithmic).max() > _STRIDE:
                 return None
             natural, found = parameters.natural(point), objective.evaluate(point)
-            require_no_higher(
-                found.value if found.is_finite else -np.inf, natural, outcome.value, parameters.layout.names
-            )
+            if not found.is_finite:
+                return None
+            excess, gradient = critical**2 - 2 * drop_from(self.solution, found.value, natural), found.gradient
             value, (row,) = self.quantity.first(natural)
             direction, bending = parameters.pull_back(point, row, self.quantity.second(natural, np.ones(1)))
-            excess, gradient = critical**2 + 2 * (found.value - outcome.value), found.gradient
             change = inverse_root(-root.T @ (found.hessian + force * bending) @ root)
             root, drift = root @ change, norm(change - np.eye(len(change)))
         return None
@@ -114,7 +112,7 @@ class Profile:
             else:
                 slight = abs(far.slope) * step < 1e-3 * (critical**2 - far.depth**2)
                 fading = abs(far.slope) <= abs(near.slope) * 0.7 or abs(far.depth - near.depth) < 1e-6
-                has_left = far.depth > 0.01 or not (self.open_side or self.solution.outcome.cause is Cause.REGULAR)
+                has_left = far.depth > 0.01 or not (self.open_side or self._is_regular)
                 level = (level + 1) * (slight and fading and has_left)
                 if level == 2:
                     return side * np.inf
@@ -141,29 +139,13 @@ class Profile:
         raise self._lost(near)
 
     def _station(self, goal: float, width: float, near: Station, slope: float = 0.0) -> Station | None:
-        solution, stiffness = self.solution, _STIFF / width**2
-        parameters, anchor = (
-            solution.problem.parameters,
-            np.array([goal + np.clip(slope / stiffness, -width / 1e3, width / 1e3)]),
-        )
-        criterion = Restrained(solution.problem.criterion, self.quantity, anchor, stiffness)
-        objective = Objective(criterion, parameters)
-        start = near.point if near.is_regular else parameters.away_from_edges(near.point)
-        ascent = climb(objective.evaluate, start, Strategy(patience=60), 1.0)
-        if regular := ascent is not None and ascent.is_regular:
-            assert ascent is not None
-            point, value = newton.finish(ascent.state), ascent.state.evaluation.value + ascent.state.decrement / 2
-        else:
-            outcomes = [o for o in search.from_starts(objective, [start]) if o.cause is not Cause.UNKNOWN]
-            if not outcomes:
-                return None
-            point, value = outcomes[0].point, outcomes[0].value
-        natural = parameters.natural(point)
-        quantity = self.quantity.first(natural)[0]
-        value += criterion.energy(quantity)
-        require_no_higher(value, natural, solution.outcome.value, parameters.layout.names)
-        depth = np.sqrt(2 * max(solution.outcome.value - value, 0))
-        return Station(point, float(quantity[0]), float(depth), float(stiffness * (anchor - quantity)[0]), regular)
+        problem, stiffness = self.solution.problem, _STIFF / width**2
+        anchor = np.array([goal + np.clip(slope / stiffness, -width / 1e3, width / 1e3)])
+        start = near.point if near.is_regular else problem.parameters.away_from_edges(near.point)
+        spring = Restrained(problem.criterion, self.quantity, anchor, stiffness)
+        if (found := refit(self.solution, spring, start, thorough=True)) is None:
+            return None
+        return Station(found.point, found.quantities[0], np.sqrt(2 * found.drop), found.force[0], found.is_regular)
 
     def _origin(self) -> Station:
         point, logarithmic = self.solution.outcome.point, self.solution.problem.parameters.logarithmic
@@ -171,13 +153,13 @@ class Profile:
         if not np.isfinite(value):  # so near an edge that rounding has reached it
             point = np.where(logarithmic, np.clip(point, -20, 20), point)
             value = self.quantity.first(self.solution.problem.parameters.natural(point))[0][0]
-        return Station(point, float(value), 0.0, 0.0, self.solution.outcome.cause is Cause.REGULAR)
+        return Station(point, float(value), 0.0, 0.0, self._is_regular)
 
     def _width(self) -> float:
         """About a standard error, where there is one."""
         value, (row,) = self.quantity.first(self.solution.natural)
         error = float(norm(row @ self.solution.basis))
-        if self.solution.outcome.cause is Cause.REGULAR:  # where the gradient is zero, the quantity still moves
+        if self._is_regular:  # where the gradient is zero, the quantity still moves
             moved = self.quantity.first(_beside(self.solution, 1.0))[0]
             error = float(np.fmax(error, abs(moved - value)[0]))
         if 0 < error < np.inf and not self.open_side:

@@ -5,11 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlestat.inference.profile import Profile
-from mlestat.inference.restraint import Restrained, require_no_higher
-from mlestat.solver import newton
-from mlestat.solver.ascent import climb
-from mlestat.solver.newton import Strategy
-from mlestat.solver.objective import Objective
+from mlestat.inference.restraint import Restrained, refit
 
 _STIFF = 1e4  # per squared standard error
 _FARTHEST = 30  # times the radius of the quadratic approximation
@@ -62,12 +58,13 @@ class _Plane:
         self, direction: np.ndarray, critical: float, distance: float, point: np.ndarray
     ) -> tuple[float, np.ndarray] | None:
         """How far along a ray the depth is critical, and the refit there: Newton's method inside a bracket."""
-        inside, outside = 0.0, np.inf
+        solution, inside, outside = self.pair[0].solution, 0.0, np.inf
         for _ in range(15):
             depth, goal = np.inf, np.nan
-            if (found := self._refit(distance * direction, point)) is not None:
-                point, depth, force = found
-                goal = distance + (critical - depth) * depth / (force @ direction)
+            spring = Restrained(solution.problem.criterion, self, distance * direction, _STIFF)
+            if (found := refit(solution, spring, point)) is not None:
+                point, depth = found.point, np.sqrt(2 * (found.drop + found.force @ found.force / _STIFF))
+                goal = distance + (critical - depth) * depth / (found.force @ direction)
             if abs(depth - critical) < 0.01 and abs(goal - distance) < 0.01 * distance:
                 return goal, point
             inside, outside = (distance, outside) if depth < critical else (inside, distance)
@@ -75,21 +72,6 @@ class _Plane:
                 break
             distance = min(goal if inside < goal < outside else (inside + outside) / 2, 2 * distance)
         return None
-
-    def _refit(self, anchor: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, float, np.ndarray] | None:
-        """The best point with the quantities at the anchor, the root of twice its drop, and the drop's gradient."""
-        problem, best = self.pair[0].solution.problem, self.pair[0].solution.outcome.value
-        criterion = Restrained(problem.criterion, self, anchor, _STIFF)
-        ascent = climb(Objective(criterion, problem.parameters).evaluate, start, Strategy(patience=60), 1.0)
-        if ascent is None or not ascent.state.certified:
-            return None
-        point = newton.finish(ascent.state)
-        natural = problem.parameters.natural(point)
-        reached = self.first(natural)[0]
-        value = ascent.state.evaluation.value + ascent.state.decrement / 2 + criterion.energy(reached)
-        require_no_higher(value, natural, best, problem.parameters.layout.names)
-        force = _STIFF * (anchor - reached)
-        return point, np.sqrt(2 * max(best - value + force @ (anchor - reached), 0)), force
 
 
 def _directions(count: int) -> np.ndarray:

@@ -11,12 +11,11 @@ import numpy as np
 from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.hac import Hac
 from mlestat.covariance.kinds import Covariance, Observed
-from mlestat.covariance.units import BlockUnits, Units
+from mlestat.covariance.units import BlockUnits, Units, independent_units
 from mlestat.engine.devices import current_device
 from mlestat.engine.simulation import Simulator, make_key, require_count, resimulator
 from mlestat.errors import InputError
 from mlestat.fitting.batch import Members
-from mlestat.fitting.jackknife import independent_units
 from mlestat.fitting.problem import Problem, Solution
 from mlestat.fitting.slabs import Rows
 from mlestat.numerics.arrays import Array

@@ -1,16 +1,20 @@
 """A criterion with a spring that pulls some functions of the parameters towards given values."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from mlestat.engine.sums import VectorSum
 from mlestat.errors import EstimationError
+from mlestat.fitting.problem import Solution
 from mlestat.inputs.layout import listing
 from mlestat.inputs.transforms import Interval
-from mlestat.solver.newton import Evaluation
-from mlestat.solver.objective import Criterion
+from mlestat.solver import newton, search
+from mlestat.solver.ascent import climb
+from mlestat.solver.newton import Evaluation, Strategy
+from mlestat.solver.objective import Criterion, Objective
+from mlestat.solver.outcome import Cause
 
 
 class Quantities(Protocol):
@@ -29,14 +33,18 @@ class Element:
     scale: Interval
 
     def first(self, natural: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        free, jacobian = self.scale.unconstrain(natural[[self.position]]), np.zeros((1, natural.size))
+        value, jacobian = natural[self.position, None], np.eye(1, natural.size, self.position)
+        if not self.scale.logarithmic[0]:
+            return value, jacobian
+        free = self.scale.unconstrain(value)
         jacobian[:, self.position] = 1 / self.scale.expand(free)[1]
         return free, jacobian
 
     def second(self, natural: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
-        _, slope, bend = self.scale.expand(self.scale.unconstrain(natural[[self.position]]))
         hessian = np.zeros((natural.size, natural.size))
-        hessian[self.position, self.position] = -multipliers @ (bend / slope / slope**2)
+        if self.scale.logarithmic[0]:
+            _, slope, bend = self.scale.expand(self.scale.unconstrain(natural[self.position, None]))
+            hessian[self.position, self.position] = -multipliers @ (bend / slope / slope**2)
         return hessian
 
 
@@ -92,11 +100,40 @@ class Restrained(Criterion):
         return Evaluation(free.value - energy, free.gradient - force @ jacobian, hessian, free.magnitude + energy)
 
 
-def require_no_higher(found: float, natural: np.ndarray, best: float, names: tuple[str, ...]) -> None:
-    """Likelihood ratios mean nothing if the estimate was only a local maximum."""
+class Refit(NamedTuple):
+    """The best point among those with the same quantities."""
+
+    point: np.ndarray
+    quantities: np.ndarray
+    drop: float  # of the criterion, from the estimate
+    force: np.ndarray  # the gradient of the drop, by the quantities
+    is_regular: bool
+
+
+def refit(solution: Solution, criterion: Restrained, start: np.ndarray, thorough: bool = False) -> Refit | None:
+    """Where a plain climb gets no certificate, a thorough refit takes any maximum that the diagnosis can name."""
+    objective = Objective(criterion, solution.problem.parameters)
+    ascent = climb(objective.evaluate, start, Strategy(patience=60), 1.0)
+    if ascent is not None and (ascent.is_regular if thorough else ascent.state.certified):
+        point, value = newton.finish(ascent.state), ascent.state.evaluation.value + ascent.state.decrement / 2
+    elif thorough and (outcome := search.maximise(objective, start)) and outcome.cause is not Cause.UNKNOWN:
+        point, value = outcome.point, outcome.value
+    else:
+        return None
+    natural = objective.parameters.natural(point)
+    quantities = criterion.quantities.first(natural)[0]
+    drop = drop_from(solution, value + criterion.energy(quantities), natural)
+    force = criterion.stiffness * (criterion.anchor - quantities)
+    return Refit(point, quantities, max(drop, 0.0), force, ascent is not None and ascent.is_regular)
+
+
+def drop_from(solution: Solution, found: float, natural: np.ndarray) -> float:
+    """How far a value is below the maximum. Likelihood ratios mean nothing if that was only a local one."""
+    best, names = solution.outcome.value, solution.problem.parameters.layout.names
     if found > best + 1e-4 + 1e-10 * abs(best):
         values = listing([f"{name} = {value:.6g}" for name, value in zip(names, natural)], 20)
         raise EstimationError(
             f"A better maximum was found on the way: the criterion is {found:.6g}, against {best:.6g} at the "
             f"estimate, near {values}. Fit again from there, or with starts=."
         )
+    return float(best - found)

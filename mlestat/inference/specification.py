@@ -34,7 +34,8 @@ def require_same_rows(one: Solution, other: Solution) -> None:
     first, second = (solution.problem.function for solution in (one, other))
     if first.data.nobs != second.data.nobs:
         raise InputError(f"The fits are on different rows: {first.data.nobs:,} and {second.data.nobs:,} observations.")
-    own, others = first.digests(), second.digests()
+    with one.problem.revisited(), other.problem.revisited():
+        own, others = first.digests(), second.digests()
     same = lambda a, b: a.shape == b.shape and np.allclose(a, b, rtol=1e-11, atol=0)
     differing = [
         name for name in own.keys() & others.keys() if own[name].size == 1 and not same(own[name], others[name])

@@ -11,7 +11,7 @@ from mlestat.inference.delta import project
 from mlestat.inference.hypothesis import TestResult, boundary_test, nearest_in_cone
 from mlestat.inference.nulls import FixedValues, Null, Restricted, independent_combinations
 from mlestat.inference.profile import require_ratio
-from mlestat.inference.restraint import require_no_higher
+from mlestat.inference.restraint import drop_from
 from mlestat.inputs.layout import listing
 from mlestat.numerics.arrays import Array, is_traced, namespace
 from mlestat.solver import newton
@@ -41,11 +41,8 @@ def score_test(null: Null, solution: Solution) -> TestResult:
     gaps, jacobian = null.at(natural)
     gradient = np.where(problem.parameters.held, 0, problem.criterion.gradient(natural))
     gaps = gaps + jacobian @ basis @ (gradient @ basis)
-    return _noting(
-        _quadratic_test(name, null, gaps, jacobian, problem.variance(natural, basis, solution.covariance)),
-        restricted,
-        solution,
-    )
+    variance = problem.variance(natural, basis, solution.covariance)
+    return _noting(_quadratic_test(name, null, gaps, jacobian, variance), restricted, solution)
 
 
 def ratio_test(null: Null, solution: Solution) -> TestResult:
@@ -53,27 +50,20 @@ def ratio_test(null: Null, solution: Solution) -> TestResult:
     problem, parameters = solution.problem, solution.problem.parameters
     name = f"{problem.ratio_name} test of {null.text}"
     restricted = _restricted(null, problem.criterion, solution, name)
-    require_no_higher(restricted.value, restricted.natural, solution.outcome.value, parameters.layout.names)
-    statistic = 2 * (solution.outcome.value - restricted.value)
+    statistic = 2 * max(drop_from(solution, restricted.value, restricted.natural), 0.0)
     if isinstance(null, FixedValues):
         df = parameters.size - restricted.outcome.point.size
-        at_null = np.array_equal(solution.outcome.estimate[null.positions], null.values)
+        statistic *= not np.array_equal(solution.outcome.estimate[null.positions], null.values)
     else:
-        df, at_null = (
-            len(independent_combinations(null.at(solution.natural)[1] @ solution.basis, 0 * null.signs)),
-            False,
-        )
-    statistic = 0.0 if at_null else max(float(statistic), 0.0)
+        df = len(independent_combinations(null.at(solution.natural)[1] @ solution.basis, 0 * null.signs))
     if not null.signs.any():
         return _noting(TestResult.chi_square(name, statistic, df), restricted, solution)
-    signs = null.signs[np.argsort(null.signs == 0, kind="stable")][:df]
-    covariance = np.eye(df)
+    edges_first = np.argsort(null.signs == 0, kind="stable")[:df]
+    signs, covariance = null.signs[edges_first], np.eye(df)
     if np.count_nonzero(signs) > 1:
         regular = solution.outcome.cause is Cause.REGULAR
-        slopes = null.at(solution.natural)[1] @ (
-            solution.basis if regular else _natural_basis(solution, restricted.natural)
-        )
-        slopes = slopes[np.argsort(null.signs == 0, kind="stable")][:df]
+        basis = solution.basis if regular else _natural_basis(solution, restricted.natural)
+        slopes = null.at(solution.natural)[1][edges_first] @ basis
         covariance = slopes @ slopes.T
     return _noting(boundary_test(name, statistic, covariance, signs), restricted, solution)
 

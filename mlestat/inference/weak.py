@@ -32,9 +32,8 @@ def confidence_set(solution: Solution, name: str, level: float) -> list[tuple[fl
     value_at = lambda steps: scale.expand(centre + steps * error)[0]
 
     def margin(steps: float) -> float:
-        return float(s_test(FixedValues(position, value_at(steps), np.zeros(1), f"{name} held"), solution).pvalue) - (
-            1 - level
-        )
+        null = FixedValues(position, value_at(steps), np.zeros(1), f"{name} held")
+        return float(s_test(null, solution).pvalue) - (1 - level)
 
     def end(inside: int, outside: int, edge: np.ndarray) -> float:
         found = value_at(brentq(margin, grid[inside], grid[outside], xtol=1e-8)) if 0 <= outside < grid.size else edge

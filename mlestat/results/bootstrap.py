@@ -14,10 +14,11 @@ from mlestat.fitting.problem import Solution
 from mlestat.inference import wald
 from mlestat.inference.resampling import Resamples
 from mlestat.inputs.transforms import Interval
-from mlestat.results.estimate import Description, Estimate
+from mlestat.results.description import Description
+from mlestat.results.estimate import Estimate
 from mlestat.results.frames import make_frame
 from mlestat.results.plots.sampling import plot_bootstrap
-from mlestat.results.summary import Summary, format_number
+from mlestat.results.summary import Summary, format_number, limit_headings
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,9 +41,8 @@ class Bootstrap:
         failures = Counter(str(status) for status in batch.statuses().values() if not status.ok)
         if resamples.reps - failures.total() < 2:
             raise EstimationError(f"Too few replicates have an estimate: {_describe(failures)}.")
-        basis, meat = replace(
-            solution, covariance=units.covariance(units.original, solution.covariance)
-        ).reported_variance()
+        covariance = units.covariance(units.original, solution.covariance)
+        basis, meat = replace(solution, covariance=covariance).reported_variance()
         description = replace(description, covariance=meat.label, df=np.inf, notes=())
         estimate = Estimate(np.array(outcome.estimate), basis, meat.matrix, description, None)
         replicates = Estimate(batch.results.estimate, batch.results.basis, batch.results.meat, description, None)
@@ -100,7 +100,7 @@ class Bootstrap:
         return replace(self, _estimate=self._estimate.delta(function), _replicates=replace(replicates, _vector=vector))
 
     def summary(self, level: float = 0.95, method: str = "percentile") -> Summary:
-        header = ["", "estimate", "std. error", "bias", *(f"{50 * (1 + side * level):g}%" for side in (-1, 1))]
+        header = ["", "estimate", "std. error", "bias", *limit_headings(level)]
         rows = [
             [name, format_number(value, error), format_number(error), *map(format_number, rest, [np.nan, error, error])]
             for name, value, error, *rest in zip(*self._tidy(level, method).values())
@@ -178,11 +178,8 @@ class Bootstrap:
         pivots = (draws - centre) * scale.expand(draws)[1] / self._replicates._errors[self._succeeded]
         # A replicate on an edge has no standard error, and lies beyond all others.
         pivots = np.where(np.isnan(pivots), np.sign(draws - centre) * 1e300, pivots)
-        ends = (
-            centre[:, None]
-            - _quantiles(pivots, tails[::-1]) * (self._estimate._errors / scale.expand(centre)[1])[:, None]
-        )
-        return scale.expand(ends.T)[0].T
+        error = self._estimate._errors / scale.expand(centre)[1]
+        return scale.expand(centre - _quantiles(pivots, tails[::-1]).T * error)[0].T
 
 
 def _quantiles(draws: np.ndarray, shares: np.ndarray) -> np.ndarray:

@@ -47,9 +47,7 @@ def _require_comparable(fits: Sequence[Fit]) -> None:
         if fit._report.no_criteria is not None:
             raise InputError(fit._report.no_criteria)
     for fit in fits[1:]:
-        solutions = [own._maximum("Checking that the rows are the same") for own in (fit, fits[0])]
-        with solutions[0].problem.revisited():
-            require_same_rows(*solutions)
+        require_same_rows(*(own._maximum("Checking that the rows are the same") for own in (fit, fits[0])))
 
 
 def _cells(value: float, error: float, held: bool) -> tuple[str, str]:

@@ -17,31 +17,17 @@ from mlestat.fitting.problem import Solution
 from mlestat.inference import profile, tests, wald
 from mlestat.inference.delta import Transformed, per_row, transform
 from mlestat.inference.hypothesis import TestResult
-from mlestat.inference.nulls import FixedValues, Null, read_null
+from mlestat.inference.nulls import Null
 from mlestat.inputs.layout import Layout, listing
 from mlestat.numerics.arrays import Array, is_traced, namespace
 from mlestat.numerics.limits import require_room
+from mlestat.results import table
+from mlestat.results.description import Description
 from mlestat.results.frames import make_frame
 from mlestat.results.plots.kinds import plot_estimate
-from mlestat.results.summary import Summary, format_number, format_pvalue
+from mlestat.results.summary import Summary
 
 _MOST_PRINTED = 200  # rows
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Description:
-    """What is known about the elements beforehand, and about the covariance."""
-
-    layout: Layout
-    lower: np.ndarray
-    upper: np.ndarray
-    held: np.ndarray
-    title: str
-    covariance: str
-    df: Array
-    notes: tuple[str, ...] = ()
-    groups: np.ndarray | None = None  # the labels along a first axis
-    periods: np.ndarray | None = None  # of the elements that are angles, and zero for the others
 
 
 @dataclass(eq=False)
@@ -97,11 +83,9 @@ class Estimate:
             level: The share of samples in which an interval should cover the truth.
             method: `"wald"`, formed on the log or logit scale of a constrained element, or `"profile"`.
         """
-        if method == "wald":
-            return self._unflatten(self._wald_limits(level))
-        if method != "profile":
+        if method not in ("wald", "profile"):
             raise InputError(f'method must be "wald" or "profile", not {method!r}. See also bootstrap.')
-        return self._unflatten(self._profile_limits(level))
+        return self._unflatten(self._wald_limits(level) if method == "wald" else self._profile_limits(level))
 
     def delta(self, function: Callable[[Any], Any]) -> "Estimate":
         """The estimate of `function(params)`, which may be any pytree, with its first-order covariance.
@@ -189,7 +173,7 @@ class Estimate:
         """NaN where a variance is negative by more than rounding, as a multiway one can be."""
         variances = self._variances
         xp = namespace(variances)
-        if xp is np and (variances > 0).all() and not self._description.held.any():
+        if xp is np and (variances > 0).all() and not np.count_nonzero(self._description.held):
             return np.sqrt(variances)
         sizes = xp.einsum("...j,...j", self._basis, self._basis) * xp.max(xp.abs(self._meat), axis=(-2, -1))[..., None]
         errors = xp.sqrt(xp.where(variances <= 0, 1.0, variances))
@@ -220,18 +204,7 @@ class Estimate:
             raise InputError(f"{request} is for one fit at a time. Take one, as in fit[label].")
 
     def _read_null(self, null: Any) -> Null:
-        described = self._description
-        read = read_null(null, described.layout, described.lower, described.upper, described.held)
-        if isinstance(read, FixedValues) and described.periods is not None:
-            return replace(read, values=read.values + self._turns(read.values, read.positions))
-        return read
-
-    def _turns(self, values: Array, positions: np.ndarray) -> Array:
-        """The whole periods by which these elements of the estimate exceed the values."""
-        if self._description.periods is None:
-            return np.zeros(positions.size)
-        periods = self._description.periods[positions]
-        return periods * ((self._vector[positions] - values) / np.where(periods > 0, periods, np.inf)).round()
+        return self._description.read_null(null, self._vector)
 
     def _unflatten(self, array: Array) -> Any:
         return self._description.layout.unflatten(array, axis=self._vector.ndim - 1)
@@ -242,17 +215,16 @@ class Estimate:
         return wald.interval(self._vector, self._errors, critical, described.lower, described.upper)
 
     def _profiles(self) -> list[profile.Profile | None]:
-        self._require_single("A profile")
         solution = self._solution("A profile")
         assert self._source is not None
         return list(profile.profiles(solution, self._source.quantity))
 
-    def _profile_limits(self, level: float) -> np.ndarray:
+    def _profile_limits(self, level: float, positions: Any = slice(None)) -> np.ndarray:
         critical = wald.critical_value(level)
         self._require_single("A profile")
         with self._solution("A profile").problem.revisited():
-            pairs = zip(self._profiles(), self._vector)
-            return np.array([(value, value) if own is None else own.limits(critical) for own, value in pairs])
+            profiles, chosen = self._profiles(), np.arange(self._vector.size)[positions]
+            return np.array([own.limits(critical) if (own := profiles[i]) else self._vector[[i, i]] for i in chosen])
 
     def _transformed(self, quantity: VectorSum, title: str = "Delta method") -> "Estimate":
         with np.errstate(all="ignore"):
@@ -262,24 +234,20 @@ class Estimate:
         return replace(self._derive(found, quantity.layout, title), _source=source)
 
     def _derive(self, found: Transformed, layout: Layout, title: str) -> "Estimate":
-        notes = []
+        description = self._description.derived(layout, found.constant, title)
         if found.stationary.any():
-            notes.append(
+            description = description.noting(
                 f"The gradient of {listing(layout.named(found.stationary))} is zero at the estimate, so the delta "
                 "method gives no standard error. Use a profile interval."
             )
-            warn(notes[0])
-        endless = np.full(found.constant.size, np.inf)
-        changes = {"layout": layout, "lower": -endless, "upper": endless, "held": found.constant, "periods": None}
-        description = replace(self._description, **changes, title=title, notes=tuple(notes))  # type: ignore[arg-type]
+            warn(description.notes[-1])
         return Estimate(found.vector, found.basis, self._meat, description, None)._checked()
 
     def _checked(self) -> Self:
         """A negative variance is never left as a silent NaN."""
         if self._vector.ndim > 1 or is_traced(self._basis, self._meat) or self._description.df == np.inf:
             return self
-        negative = np.isnan(self._errors) & (self._variances < 0)
-        if not negative.any():
+        if not (negative := self._variances < 0).any() or not (negative := negative & np.isnan(self._errors)).any():
             return self
         text = (
             f"The variance of {listing(self._description.layout.named(negative))} is negative, as a multiway "
@@ -288,39 +256,15 @@ class Estimate:
         if (negative | self._description.held).all():
             raise InputError(text)
         warn(text)
-        return replace(self, _description=replace(self._description, notes=(*self._description.notes, text)))
+        return replace(self, _description=self._description.noting(text))
 
     def _tidy(self, level: float) -> dict[str, Any]:
-        described, errors, vector = self._description, np.asarray(self._errors), np.asarray(self._vector)
-        # Zero is on or beyond the edge for a scale or a probability, where a z test would be wrong.
-        testable = (described.lower < 0) & (described.upper > 0) & (errors > 0)
-        statistic, limits = vector / np.where(testable, errors, np.nan), np.asarray(self._wald_limits(level))
-        fits = vector.size // len(self.names)
-        groups = np.arange(fits) if described.groups is None else described.groups
-        numbers = {
-            "estimate": vector,
-            "std_error": errors,
-            "statistic": statistic,
-            "p_value": wald.two_sided_pvalue(statistic, np.expand_dims(described.df, -1)),
-            "conf_low": limits[..., 0],
-            "conf_high": limits[..., 1],
-        }
-        labels: dict[str, Any] = {"group": np.repeat(groups, len(self.names))} if vector.ndim > 1 else {}
-        return labels | {"term": list(self.names) * fits} | {key: column.ravel() for key, column in numbers.items()}
+        numbers = self._vector, self._errors, self._wald_limits(level)
+        return table.tidy_columns(self._description, *map(np.asarray, numbers))
 
     def _table(self, level: float, most: int) -> Summary:
         described, tidy = self._description, self._tidy(level)
-        header = ["", "estimate", "std. error", "z" if np.isinf(described.df).all() else "t", "p-value"]
-        header += [f"{50 * (1 + side * level):g}%" for side in (-1, 1)]
-        rows = []
-        for i in self._shown(most):
-            term, value, error, statistic = (tidy[key][i] for key in ("term", "estimate", "std_error", "statistic"))
-            held, digits = described.held[i % described.held.size], 2 if abs(statistic) < 1e5 else 0
-            test = ["", ""] if np.isnan(statistic) else [f"{statistic:.{digits}f}", format_pvalue(tidy["p_value"][i])]
-            limits = tidy["conf_low"][i], tidy["conf_high"][i]
-            ends = ["" if held or np.isnan(end) else format_number(end, error) for end in limits]
-            name = f"{tidy['group'][i]}: {term}" if "group" in tidy else term
-            rows.append([name, format_number(value, error), "fixed" if held else format_number(error), *test, *ends])
+        header, rows = table.header(described, level), table.cells(described, tidy, self._shown(most))
         hidden = len(tidy["term"]) - len(rows)
         more = [f"{hidden:,} more rows are in summary() and to_frame()."] * (hidden > 0)
         return Summary(described.title, header, rows, self._facts(), [*self._notes(), *more])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,11 +19,13 @@ from mlestat.inference.hypothesis import TestResult
 from mlestat.inference.resampling import choose_resamples
 from mlestat.numerics.arrays import Array, is_traced, namespace
 from mlestat.results.bootstrap import Bootstrap
-from mlestat.results.estimate import Description, Estimate, Source, register
+from mlestat.results.description import Description
+from mlestat.results.estimate import Estimate, Source, register
 from mlestat.solver.outcome import Cause, Status
 
 STATUSES = tuple(Status)  # a status travels as its position here; those that are ok come first
-_OK = sum(status.ok for status in STATUSES)
+OK_STATUSES = sum(status.ok for status in STATUSES)
+_NOT_CONVERGED = STATUSES.index(Status.NOT_CONVERGED)
 TESTS = {"lr": tests.ratio_test, "distance": tests.ratio_test, "score": tests.score_test, "s": tests.s_test}
 
 
@@ -42,6 +44,10 @@ class Report:
     culprits: tuple[str, ...] = ()
     facts: Mapping[str, str] | None = None  # once the source, which would tell them, is gone
 
+    @staticmethod
+    def of(problem: Problem, message: str | None = None, culprits: tuple[str, ...] = ()) -> "Report":
+        return Report(problem.parameters.size, problem.refuse_criteria(), message, culprits)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Estimate):
@@ -50,33 +56,23 @@ class Fit(Estimate):
     _numbers: Numbers
     _report: Report
 
-    @staticmethod
-    def assemble(solution: Solution, certified: Array | None = None) -> "Fit":
-        """`certified` is for a traced solution, which has no diagnosis."""
-        fit = Fit(*Fit.parts_of(solution, certified))
-        return fit._checked() if certified is None else fit
-
-    @staticmethod
-    def parts_of(
-        solution: Solution, certified: Array | None = None
-    ) -> tuple[Array, Array, Array, Description, Source, Numbers, Report]:
+    @classmethod
+    def assemble(cls, solution: Solution, certified: Array | None = None, **more: Any) -> Self:
+        """`certified` is for a traced solution, which has no diagnosis. `more` has the fields of a subclass."""
         problem, outcome = solution.problem, solution.outcome
-        basis, meat = solution.reported_variance()
-        description, report = describe(problem, meat.label, meat.df)
-        numbers = Numbers(
-            STATUSES.index(outcome.cause.status), outcome.iterations, problem.data.nobs, solution.loglik()
-        )
-        source = Source(lambda: solution, certified is not None)
-        if certified is None:
-            message = (
-                outcome.explain(description.layout.names, problem.criterion.name) if outcome.culprits.any() else None
-            )
-            report = replace(report, message=message, culprits=description.layout.named(outcome.culprits))
-            return np.array(outcome.estimate), basis, meat.matrix, description, source, numbers, report
-        xp = namespace(certified)
-        spoil, status = xp.where(certified, 1.0, np.nan), xp.where(certified, 0, STATUSES.index(Status.NOT_CONVERGED))
-        numbers = numbers._replace(status=status, loglik=None if numbers.loglik is None else spoil * numbers.loglik)
-        return spoil * outcome.estimate, spoil * basis, meat.matrix, description, source, numbers, report
+        (basis, meat), loglik = solution.reported_variance(), solution.loglik()
+        description, source = describe(problem, meat.label, meat.df), Source(lambda: solution, certified is not None)
+        status, report = STATUSES.index(outcome.cause.status), Report.of(problem)
+        if outcome.culprits.any():
+            message = outcome.explain(description.layout.names, problem.criterion.name)
+            report = Report.of(problem, message, description.layout.named(outcome.culprits))
+        xp = namespace(outcome.estimate, certified)
+        vector = xp.array(outcome.estimate)
+        if certified is not None:
+            spoil, status = xp.where(certified, 1.0, np.nan), xp.where(certified, status, _NOT_CONVERGED)
+            vector, basis, loglik = spoil * vector, spoil * basis, None if loglik is None else spoil * loglik
+        numbers = Numbers(status, outcome.iterations, problem.data.nobs, loglik)
+        return cls(vector, basis, meat.matrix, description, source, numbers, report, **more)._checked()
 
     @property
     def status(self) -> Any:
@@ -88,7 +84,7 @@ class Fit(Estimate):
 
     @property
     def ok(self) -> Array:
-        return self._numbers.status < _OK
+        return self._numbers.status < OK_STATUSES
 
     @property
     def message(self) -> str:
@@ -184,8 +180,7 @@ class Fit(Estimate):
             if method not in ("wald", "lr"):
                 raise InputError(f"Two fits are compared by their likelihood ratio, not by method={method!r}.")
             self._require_single("A test")
-            with self._maximum("A test").problem.revisited():
-                return nested.compare_nested(self._maximum("A test"), null._maximum("A test"))
+            return nested.compare_nested(self._maximum("A test"), null._maximum("A test"))
         if method == "wald":
             self._require_estimate()
             result = super().test(null)
@@ -249,12 +244,17 @@ class Fit(Estimate):
         with solution.problem.revisited():
             return answer(solution, *arguments)
 
+    @property
+    def _has_failed(self) -> bool:
+        """Whether this is one fit, which is known not to be ok."""
+        return not is_traced(self.ok) and not np.ndim(self.ok) and not self.ok
+
     def _require_estimate(self) -> None:
-        if not is_traced(self.ok) and not np.ndim(self.ok) and self.status == Status.NOT_CONVERGED:
+        if self._has_failed and self.status == Status.NOT_CONVERGED:
             raise InputError("A test needs an estimate, and this fit did not converge.")
 
     def _require_ok(self, request: str) -> None:
-        if not is_traced(self.ok) and not np.ndim(self.ok) and not self.ok:
+        if self._has_failed:
             raise InputError(f"{request} needs an estimate, and the status of this fit is {self.status}.")
 
     def _criterion(self, penalty: Array) -> Array:
@@ -296,10 +296,9 @@ class Fit(Estimate):
         return []
 
 
-def describe(problem: Problem, covariance: str, df: Array) -> tuple[Description, Report]:
-    own = problem.parameters
-    description = Description(own.layout, own.lower, own.upper, own.held, problem.title, covariance, df)
-    return replace(description, periods=getattr(problem, "periods", None)), Report(own.size, problem.refuse_criteria())
+def describe(problem: Problem, covariance: str, df: Array, groups: np.ndarray | None = None) -> Description:
+    own, periods = problem.parameters, getattr(problem, "periods", None)
+    return Description(own.layout, own.lower, own.upper, own.held, problem.title, covariance, df, (), groups, periods)
 
 
 register(Fit, "_numbers")

@@ -17,7 +17,7 @@ from mlestat.fitting.groups import Groups
 from mlestat.inference.hypothesis import TestResult
 from mlestat.inputs.layout import listing, suggest
 from mlestat.results.estimate import Source, register
-from mlestat.results.fit import STATUSES, Fit, Numbers, describe
+from mlestat.results.fit import OK_STATUSES, STATUSES, Fit, Numbers, Report, describe
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,17 +44,15 @@ class GroupedFit(Fit):
         for member, outcome in batch.outcomes.items():
             if outcome.culprits.any():
                 verdicts[member] = outcome.explain(names.names, problem.criterion_name), names.named(outcome.culprits)
-        description, report = describe(
-            problem, batch.label.partition(" (")[0] if batch.df.min() < np.inf else batch.label, batch.df
-        )
+        label = batch.label.partition(" (")[0] if batch.df.min() < np.inf else batch.label  # less one group's count
         codes = np.zeros(batch.df.size, int)
         for member, status in batch.statuses().items():
             codes[member] = STATUSES.index(status)
         loglik = results.loglik if problem.has_likelihood else None
         numbers = Numbers(codes, results.iterations, members.nobs, loglik)
         culprits = tuple(name for name in names.names if any(name in own for _, own in verdicts.values()))
-        report = replace(report, culprits=culprits, message=_count_failures(members.labels, codes))
-        description, details = replace(description, groups=members.labels), Details(verdicts, members, batch)
+        report = Report.of(problem, _count_failures(members.labels, codes), culprits)
+        description, details = describe(problem, label, batch.df, members.labels), Details(verdicts, members, batch)
         fit = GroupedFit(results.estimate, results.basis, results.meat, description, None, numbers, report, details)
         if starts is None and not fit.ok.all():
             warn(fit.message)
@@ -63,7 +61,7 @@ class GroupedFit(Fit):
     @property
     def groups(self) -> np.ndarray:
         """The labels, sorted."""
-        return np.array(self._description.groups)
+        return self._labels.copy()
 
     def __len__(self) -> int:
         return len(self._vector)
@@ -74,7 +72,7 @@ class GroupedFit(Fit):
     def __getitem__(self, label: Any) -> Fit:
         position = None
         with suppress(ValueError):  # text that is no date, among dates
-            position = self._positions.get(_hashable(label, self.groups.dtype))
+            position = self._positions.get(_hashable(label, self._labels.dtype))
         if position is None:
             raise KeyError(f"There is no group {label!r}. {suggest(label, self.groups[:1000])}")
         message, culprits = self._details.verdicts.get(position, (None, ()))
@@ -108,9 +106,13 @@ class GroupedFit(Fit):
     def j_test(self) -> TestResult:
         return self._test_each(Fit.j_test)
 
+    @property
+    def _labels(self) -> np.ndarray:
+        return np.asarray(self._description.groups)
+
     @cached_property
     def _positions(self) -> dict[Any, int]:
-        return {_hashable(label, self.groups.dtype): position for position, label in enumerate(self.groups)}
+        return {_hashable(label, self._labels.dtype): position for position, label in enumerate(self._labels)}
 
     def _each(self, answer: Any) -> list[Any]:
         """None for a group that cannot answer. If none can, the refusal stands."""
@@ -133,9 +135,10 @@ class GroupedFit(Fit):
         numbers = np.array([(np.nan, np.nan) if own is None else (own.statistic, own.pvalue) for own in results])
         return replace(next(filter(None, results)), statistic=numbers[:, 0], pvalue=numbers[:, 1])
 
-    def _profile_limits(self, level: float) -> np.ndarray:
-        blank = np.full((len(self.names), 2), np.nan)
-        return np.array([blank if own is None else own for own in self._each(lambda fit: fit._profile_limits(level))])
+    def _profile_limits(self, level: float, positions: Any = slice(None)) -> np.ndarray:
+        limits = self._each(lambda fit: fit._profile_limits(level, positions))
+        blank = np.full((len(self.names), 2), np.nan)[positions]
+        return np.array([blank if own is None else own for own in limits])
 
     def _notes(self) -> list[str]:
         """A caution is about a range of some element, so the groups at the extremes show if any has one."""
@@ -161,7 +164,7 @@ def _count_failures(labels: np.ndarray, codes: np.ndarray) -> str | None:
     for code in np.unique(codes[codes > 0]):
         own = labels[codes == code]
         parts.append(f"{own.size:,} {STATUSES[code]} ({listing(own, 3)})")
-    failed = sum(np.count_nonzero(codes == code) for code, status in enumerate(STATUSES) if not status.ok)
+    failed = np.count_nonzero(codes >= OK_STATUSES)
     text = f"{failed:,} of {codes.size:,} groups failed and have NaN estimates. The statuses other than converged are "
     return f"{text}{listing(parts)}. See fit[label].message for the cause." if parts else None
 

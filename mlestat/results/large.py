@@ -37,7 +37,7 @@ class LargeFit(Fit):
     @staticmethod
     def of(solution: LargeSolution) -> "LargeFit":
         with np.errstate(all="ignore"):
-            return LargeFit(*Fit.parts_of(solution), solution.effects())._checked()
+            return LargeFit.assemble(solution, _effects=solution.effects())
 
     @property
     def se(self) -> Any:

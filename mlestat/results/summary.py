@@ -103,6 +103,10 @@ def format_pvalue(value: float) -> str:
     return "NaN" if np.isnan(value) else "<0.0001" if value < 1e-4 else f"{value:.4f}"
 
 
+def limit_headings(level: float) -> list[str]:
+    return [f"{50 * (1 + side * level):g}%" for side in (-1, 1)]
+
+
 def _one_line(text: str) -> str:
     return " ".join(text.splitlines()).replace("\t", " ")
 

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from mlestat.errors import InputError
-from mlestat.inference.wald import critical_value
 from mlestat.results.plots import canvas
 from mlestat.results.plots.canvas import Axes, Names
 
@@ -47,13 +46,9 @@ def plot_coefficients(result: Any, names: Names, level: float, method: str | Non
 
 
 def _limits(result: Any, positions: np.ndarray, level: float, method: str | None) -> np.ndarray:
-    if method != "profile":
-        return np.asarray(result._wald_limits(level))[..., positions, :]
-    if result._vector.ndim > 1:
-        return result._profile_limits(level)[..., positions, :]
-    with result._solution("A profile").problem.revisited():
-        profiles, critical = result._profiles(), critical_value(level)
-        return np.array([profiles[at].limits(critical) if profiles[at] else [np.nan] * 2 for at in positions])
+    if method == "profile":
+        return result._profile_limits(level, positions)
+    return np.asarray(result._wald_limits(level))[..., positions, :]
 
 
 def _draw_intervals(ax: Axes, ends: np.ndarray, places: np.ndarray, colour: Any, *others: np.ndarray) -> None:
