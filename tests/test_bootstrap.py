@@ -2,7 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from models import NORMAL, THREE, exponential, instruments, linear_iv, log_rate, normal
+import statsmodels.api as sm
+from models import NORMAL, THREE, counts, exponential, instruments, linear_iv, log_rate, normal, poisson
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -30,6 +31,15 @@ def test_intervals_match_scipy_and_the_definition_of_the_studentised_one():
     pivots = np.quantile((draws.mean(axis=1) - Y.mean()) / draws.std(axis=1), [0.975, 0.025])
     assert_allclose(result.confint(method="studentised")["mu"], Y.mean() - pivots * Y.std(), atol=0.025)
     assert result.to_frame().term.tolist() == ["mu", "sigma"]
+
+
+@pytest.mark.parametrize("rows", [pytest.param(40, marks=pytest.mark.slow), 2000])
+def test_each_replicate_is_the_fit_of_its_resample(rows):
+    data = counts(rows)
+    replicates = ml.mle(poisson, data, THREE).bootstrap(14, seed=5).replicates["beta"]
+    for member, replicate in enumerate(replicates):
+        drawn = np.random.default_rng([5, member]).integers(rows, size=rows)
+        assert_allclose(replicate, sm.Poisson(data["y"][drawn], data["x"][drawn]).fit(disp=0).params, atol=1e-9)
 
 
 @pytest.mark.slow

@@ -36,6 +36,18 @@ def test_cluster_labels_may_be_of_any_type(labels):
     assert_allclose(fit.with_cov(ml.cluster(labels)).cov, fit.with_cov(ml.cluster(GROUPS)).cov)
 
 
+@pytest.mark.parametrize("labels", [GROUPS.astype("i1") * 5 - 100, GROUPS * 10**12 - 7, GROUPS / 3])
+def test_the_labels_of_very_many_rows_are_shared(labels, monkeypatch):
+    fit, labels, other = ml.mle(poisson, DATA, THREE), labels.copy(), np.arange(400) % 19
+    want = [fit.with_cov(ml.cluster(*own)).cov for own in ([GROUPS], [GROUPS, other])]
+    monkeypatch.setattr("mlestat.covariance.codes._PIECE", 64)
+    clustered = fit.with_cov(ml.cluster(labels))
+    assert_allclose([clustered.cov, fit.with_cov(ml.cluster(labels, other)).cov], want)
+    labels[:200] = labels[0]
+    with pytest.raises(ml.InputError, match="have changed"):
+        clustered.test({"beta[1]": 0}, method="score")
+
+
 def test_clusters_with_frequencies_and_dropped_rows():
     repeats, y = np.arange(400) % 3, np.where(np.arange(400) % 7, DATA["y"], np.nan)
     rows = np.repeat(np.arange(400), repeats * ~np.isnan(y))
@@ -49,8 +61,9 @@ def test_many_blocks_give_the_covariances_of_the_whole_scores():
     influence = fit.scores() @ fit.cov
     totals = np.column_stack([np.bincount(groups, column) for column in influence.T])
     assert_allclose(fit.with_cov(ml.cluster(groups)).cov, totals.T @ totals * 5000 / 4999, rtol=1e-7)
-    lagged = sum((1 - lag / 6) * influence[lag:].T @ influence[:-lag] for lag in range(1, 6))
-    assert_allclose(fit.with_cov(ml.hac(5)).cov, influence.T @ influence + lagged + lagged.T, rtol=1e-7)
+    for lags in (5, 20, 70):
+        lagged = sum((1 - lag / (lags + 1)) * influence[lag:].T @ influence[:-lag] for lag in range(1, lags + 1))
+        assert_allclose(fit.with_cov(ml.hac(lags)).cov, influence.T @ influence + lagged + lagged.T, rtol=1e-7)
 
 
 def test_two_way_clusters_match_r():

@@ -60,6 +60,15 @@ def test_failed_groups_get_their_status_and_one_warning():
     assert fit.to_frame().iloc[3][["group", "term", "status", "nobs"]].tolist() == [3, "theta", "no_maximum", 8]
 
 
+@pytest.mark.parametrize("sizes", [np.full(30, 8), 3 + np.arange(30) % 6])
+@pytest.mark.parametrize("names", [np.arange(30), np.arange(30) * 7 % 30, np.arange(30) % 29])
+def test_groups_in_runs_with_slow_ones_among_them(sizes, names):
+    labels = np.repeat(names, sizes)
+    y = (1 + np.arange(labels.size) % 3) * np.where(labels % 10, 1, 1e-6)
+    fit, want = ml.mle(log_rate, y, 0.0, by=labels), pd.Series(y).groupby(labels)
+    assert_allclose([fit.params, fit.se, fit.nobs], [np.log(want.mean()), want.sum() ** -0.5, want.size()], rtol=1e-7)
+
+
 def test_boundaries_and_impossible_rows_stay_within_their_group():
     y = np.abs(Y[:200]).reshape(20, 10)
     y[2] *= -1

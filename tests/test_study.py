@@ -82,3 +82,11 @@ def test_the_batch_size_does_not_matter_and_a_mismatch_is_refused():
     assert_allclose(run(batch_size=3), run())
     with pytest.raises(ml.InputError, match="target="):
         ml.study(waits, lambda y: y[:2], 2.0, n=5)
+
+
+def test_equal_samples_that_fail_are_examined_once():
+    calls = []
+    estimator = lambda y: calls.append(y) or jnp.log(y.sum())
+    result = ml.study(lambda key, _, n: jax.random.bernoulli(key, 0.2, (n,)), estimator, 0.0, n=3, reps=400)
+    assert result.failures == pytest.approx(0.8**3, abs=0.07)
+    assert len(calls) == 2  # one trace, and the sample of zeros

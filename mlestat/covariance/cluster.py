@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from mlestat.covariance.cells import sum_by_labels
+from mlestat.covariance.codes import number
 from mlestat.covariance.kinds import Covariance, Meat, Robust
 from mlestat.engine.vectors import RowVectors, add_rows
 from mlestat.errors import InputError
 from mlestat.inputs.data import Data
-from mlestat.inputs.labels import encode, intersect, read_labels
+from mlestat.inputs.labels import intersect, read_labels
 from mlestat.inputs.layout import listing
 from mlestat.inputs.parts import PartedData
 from mlestat.numerics.arrays import Array, namespace
@@ -40,7 +41,10 @@ def cluster(*labels: Any) -> Covariance:
 
 @dataclass(frozen=True, eq=False)
 class Cluster(Robust):
-    """Once bound, it holds a grouping for each subset of the label sets, with its sign in the sum."""
+    """Once bound, it holds a grouping for each subset of the label sets, with its sign in the sum.
+
+    A grouping is the rows' codes, which are read by slices, and their count.
+    """
 
     labels: Sequence[Any]
     groupings: Sequence[tuple[Array, int]] = ()
@@ -51,16 +55,18 @@ class Cluster(Robust):
         if isinstance(data, PartedData):
             data.gather(lambda: [data.position(source, "ml.cluster") for source in self.labels], len(self.labels))
             return self
-        labels = [read_labels(data, source, "ml.cluster") for source in self.labels]
+        # Each group of by= binds it again, and must not read the labels of all rows anew.
+        labels = self.labels if self.groupings else [read_labels(data, source, "ml.cluster") for source in self.labels]
         return replace(self._grouped([data.select(own) for own in labels]), labels=labels)
 
     def _grouped(self, labels: Sequence[np.ndarray]) -> "Cluster":
-        ways = [(codes, distinct.size) for distinct, codes in map(encode, labels)]
+        ways = [number(own) for own in labels]
         if min(count for _, count in ways) < 2:
             raise InputError("ml.cluster finds all rows in one cluster, from which no variance can be estimated.")
         subsets = [subset for size in range(len(ways)) for subset in combinations(ways, size + 1)]
+        crossed = [intersect([(codes[:], count) for codes, count in subset]) for subset in subsets[len(ways) :]]
         signs = [(-1) ** (len(subset) + 1) for subset in subsets]
-        return replace(self, groupings=[intersect(subset) for subset in subsets], signs=signs)
+        return replace(self, groupings=[*ways, *crossed], signs=signs)
 
     def meat(self, vectors: RowVectors) -> Meat:
         if not isinstance(vectors.data, PartedData):
@@ -80,7 +86,7 @@ class Cluster(Robust):
 
     def smooth(self, values: Array, data: Data) -> Array:
         shared = sum(
-            (add_rows(np.zeros(count), codes, values * data.factors) * factor)[codes]
+            (add_rows(np.zeros(count), codes[:], values * data.factors) * factor)[codes[:]]
             for (codes, count), factor in zip(self.groupings, self.factors())
         )
         return shared * data.factors

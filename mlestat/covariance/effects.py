@@ -69,7 +69,8 @@ def effects_meat(
         for rows, block in vectors.weighted_blocks():
             border += level_sums(levels[rows], count, weighted[rows], block)
         return border, diags_array(np.sqrt(np.bincount(levels, weighted * scores, count)), format="csc"), np.ones(count)
-    parts = [csc_array((scores * data.factors, (codes, levels)), (size, count)) for codes, size in covariance.groupings]
+    weighted = scores * data.factors
+    parts = [csc_array((weighted, (codes[:], levels)), (size, count)) for codes, size in covariance.groupings]
     factors = np.repeat(covariance.factors(), [size for _, size in covariance.groupings])
     totals = vstack(parts, format="csc")
     return (totals.T * factors) @ np.vstack(vectors.totals(*covariance.groupings)), totals, factors

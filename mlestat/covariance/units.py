@@ -152,4 +152,4 @@ def independent_units(data: Data, covariance: Covariance) -> Units:
     if len(covariance.groupings) > 1:
         raise InputError("Clusters that cross cannot be resampled. Cluster on one set of labels.")
     codes, count = covariance.groupings[0]
-    return ClusterUnits(base, np.asarray(codes), count)
+    return ClusterUnits(base, codes[:], count)
