@@ -17,10 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlestat.engine.devices import Region, divide, is_card, room_on
-from mlestat.inputs.columns import take_rows
+from mlestat.inputs.columns import copy_rows, take_rows
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array
-from mlestat.numerics.memory import ALIGNMENT, aligned_empty, release_pages
+from mlestat.numerics.memory import ALIGNMENT, aligned_empty, aligned_window, release_pages
 from mlestat.numerics.threads import WORKERS, parallel_map
 
 _KEPT_BYTES = 64 << 20  # of copied blocks, on the CPU
@@ -138,12 +138,11 @@ class Blocks:
         return [region.start + region.rows * i // count for i in range(count + 1)]
 
     def _stage(self, region: Region, start: int, stop: int) -> Block:
-        """A block with fewer rows than a tile is filled with copies of its last, so it holds only real rows."""
         rows: Any = slice(start - region.origin, stop - region.origin)
-        if stop - start < self.tile or self.data.kept is not None:
-            rows = np.arange(start, max(stop, start + self.tile)).clip(max=stop - 1)
-            rows = (rows if self.data.kept is None else self.data.kept[rows]) - region.origin
-        pieces, offsets, copied = zip(*(self._piece(column, rows) for column in region.columns))
+        if self.data.kept is not None:
+            rows = self.data.kept[start:stop] - region.origin
+        place = self._on_host if self._on_cpu else self._for_card
+        pieces, offsets, copied = zip(*((None, 0, 0) if c is None else place(c, rows) for c in region.columns))
         *columns, frequencies, weights = pieces
         block = Block(columns, frequencies, weights, np.array([stop - start, *offsets]), self.size, self.tile)
         if not self._on_cpu:
@@ -153,39 +152,46 @@ class Blocks:
             self._room[region.device] -= sum(copied)
         return block
 
-    def _piece(self, column: Array | None, rows: slice | np.ndarray) -> tuple[Piece | None, int, int]:
-        """A piece, the offset of its first row, and the bytes that were copied for it."""
-        if column is None:
-            return None, 0, 0
-        shape = column.shape[1:]
-        if not isinstance(column, np.ndarray):
+    def _on_host(self, column: np.ndarray, rows: slice | np.ndarray) -> tuple[Piece, int, int]:
+        """A piece, the offset of its first row, and the bytes that were copied for it.
+
+        A block with fewer rows than a tile is filled with copies of its last, so it holds only real rows.
+        """
+        shape, dtype, width = column.shape[1:], _native(column), math.prod(column.shape[1:])
+        count, length = rows.stop - rows.start if isinstance(rows, slice) else len(rows), self.size * width + ALIGNMENT
+        is_plain = dtype == column.dtype and column.flags.c_contiguous and column.flags.aligned
+        if is_plain and isinstance(rows, slice) and count >= self.tile and column.size >= length:
+            window, offset = aligned_window(column.reshape(-1), rows.start * width, length)
+            return Piece(window, "flat", shape), offset, 0
+        buffer = aligned_empty(length, dtype)
+        if _is_transposed(column):
+            piece = Piece(buffer[:-ALIGNMENT].reshape(*shape[::-1], self.size), "transposed", shape)
+            target = piece.array.T
+        else:
+            piece, target = Piece(buffer, "flat", shape), buffer[:-ALIGNMENT].reshape(self.size, *shape)
+        copy_rows(column, rows, target[:count])
+        target[count : self.tile] = target[count - 1]
+        return piece, 0, target[:count].nbytes
+
+    def _for_card(self, column: Array, rows: slice | np.ndarray) -> tuple[Piece, int, int]:
+        """The same for a card, where a block is one tile."""
+        shape, is_there = column.shape[1:], not isinstance(column, np.ndarray)
+        if not isinstance(rows, slice) or rows.stop - rows.start < self.tile:
+            rows = np.r_[rows].take(np.arange(self.tile), mode="clip")
+        if is_there:
             array, offset = (column, rows.start) if isinstance(rows, slice) else (column[rows], 0)
             return Piece(array, "rows", shape), offset, 0 if array is column else array.nbytes
-        dtype = column.dtype if column.dtype.isnative and column.dtype.char != "g" else np.dtype(float)
-        transposed = column.ndim > 1 and abs(column.strides[0]) < abs(column.strides[-1]) and shape[-1] > 1
-        length = self.size * math.prod(shape) + ALIGNMENT
-        if self._on_cpu and isinstance(rows, slice) and dtype == column.dtype and column.flags.c_contiguous:
-            window = _window(column.reshape(-1), rows.start * math.prod(shape), rows.stop * math.prod(shape), length)
-            if window is not None:
-                return Piece(window[0], "flat", shape), window[1], 0
-        part = column[rows] if isinstance(rows, slice) else take_rows(column, rows)
-        if not self._on_cpu:
-            array = np.ascontiguousarray(part.T if transposed else part, dtype)
-            return Piece(array, "transposed" if transposed else "rows", shape), 0, array.nbytes
-        buffer = aligned_empty((length,), dtype)
-        if transposed:
-            buffer = buffer[:-ALIGNMENT].reshape(*shape[::-1], self.size)
-            buffer[..., : len(part)] = part.T
-        else:
-            buffer[: part.size].reshape(part.shape)[...] = part
-        return Piece(buffer, "transposed" if transposed else "flat", shape), 0, part.nbytes
+        part, transposed = column[rows] if isinstance(rows, slice) else take_rows(column, rows), _is_transposed(column)
+        array = np.ascontiguousarray(part.T if transposed else part, _native(column))
+        return Piece(array, "transposed" if transposed else "rows", shape), 0, array.nbytes
 
 
-def _window(flat: np.ndarray, start: int, stop: int, length: int) -> tuple[np.ndarray, int] | None:
-    """An aligned view of the given length that covers the elements, and their offset in it."""
-    first = min(start, flat.size - length)
-    first -= (flat.ctypes.data + first * flat.itemsize) % ALIGNMENT // flat.itemsize
-    return (flat[first : first + length], start - first) if first >= 0 and first + length >= stop else None
+def _native(column: np.ndarray) -> np.dtype:
+    return column.dtype if column.dtype.isnative and column.dtype.char != "g" else np.dtype(float)
+
+
+def _is_transposed(column: np.ndarray) -> bool:
+    return column.ndim > 1 and abs(column.strides[0]) < abs(column.strides[-1]) and column.shape[-1] > 1
 
 
 def _longest(data: Data, cost: Cost) -> int:

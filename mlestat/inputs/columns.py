@@ -102,6 +102,19 @@ def take_rows(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return taken
 
 
+def copy_rows(values: np.ndarray, rows: slice | np.ndarray, target: np.ndarray) -> None:
+    """`target[...] = values[rows]`, without a copy in between where NumPy allows that."""
+    if isinstance(rows, slice):
+        target[...] = values[rows]
+    elif values.dtype != target.dtype or not values.flags.forc or mapped_file(values):
+        target[...] = take_rows(values, rows)
+    elif values.flags.c_contiguous:
+        values.take(rows, 0, target, "clip")
+    else:
+        for entry in np.ndindex(values.shape[1:]):
+            values[:, *entry].take(rows, 0, target[:, *entry], "clip")
+
+
 def read_columns(data: Any, may_be_empty: bool = False) -> tuple[Outline, list[Column]]:
     """The columns of an array, a pytree of arrays or a table, which must be equally long."""
     table = tables.as_table(data)

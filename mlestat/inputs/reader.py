@@ -99,7 +99,8 @@ class _Draft:
 
     def __init__(self, headings: Sequence[Heading], request: Request, start: int, size: int) -> None:
         self.headings, self.request, self.start, self.size, self.filled = headings, request, start, size, 0
-        self._numbers = {i: aligned_empty((size, *headings[i].row_shape)) for i in request.numbers}
+        shapes = {i: (size, *headings[i].row_shape) for i in request.numbers}
+        self._numbers = {i: aligned_empty(math.prod(shape)).reshape(shape) for i, shape in shapes.items()}
         self._labels: dict[int, list[_Labels]] = {i: [] for i in request.labels}
 
     def take(self, batch: Mapping[str, Column], labels: Mapping[int, _Labels], first: int, must_copy: bool) -> int:

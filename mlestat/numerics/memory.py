@@ -1,22 +1,49 @@
 """Host memory that XLA can read in place, and mapped files that do not stay resident."""
 
-import math
 import mmap
+import weakref
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 ALIGNMENT = 64  # bytes; XLA on the CPU reads such a buffer in place
 
 _LARGE_FILE = 64 << 20
+_SPARE_BYTES = 48 << 20
+_spare: dict[int, memoryview] = {}  # oldest first
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any = float) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    offset = -memory.ctypes.data % ALIGNMENT
-    return memory[offset : offset + size].view(dtype).reshape(shape)
+def aligned_empty(size: int, dtype: Any = float) -> np.ndarray:
+    """A vector in recycled memory. The first touch of fresh pages would cost more than most passes over them."""
+    nbytes = size * np.dtype(dtype).itemsize
+    found = (_spare.pop(key, None) for key, memory in reversed(_spare.copy().items()) if memory.nbytes == nbytes)
+    if (memory := next(filter(None, found), None)) is None:
+        fresh = np.empty(nbytes + ALIGNMENT, np.uint8)
+        memory = fresh[-fresh.ctypes.data % ALIGNMENT :][:nbytes].data
+    array = np.frombuffer(memory, dtype)
+    weakref.finalize(array, _recycle, memory)
+    return array
+
+
+def _recycle(memory: memoryview) -> None:
+    _spare[id(memory)], kept = memory, 0
+    for key, spare in reversed(_spare.copy().items()):
+        if (kept := kept + spare.nbytes) > _SPARE_BYTES:
+            _spare.pop(key, None)
+
+
+def aligned_window(flat: np.ndarray, start: int, length: int) -> tuple[np.ndarray, int]:
+    """An aligned view of whole cache lines from about `start`, or up to the end; and where `start` lies in it.
+
+    It can jut out of the vector into its first or last line. That is safe, since a line lies within one page.
+    """
+    line, size = ALIGNMENT // flat.itemsize, flat.itemsize
+    before = flat.ctypes.data % ALIGNMENT // size
+    first = min((before + start) // line * line, -(-(before + flat.size) // line) * line - length) - before
+    origin = flat[first:] if first >= 0 else as_strided(flat, (1 - first,), (-size,))[-first:]
+    return as_strided(origin, (length,), (size,), writeable=False), start - first
 
 
 def mapped_file(array: Any) -> mmap.mmap | None:

@@ -4,24 +4,33 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from itertools import islice
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 WORKERS = min(os.cpu_count() or 1, 16)  # more would only queue for the interpreter
-_pool = ThreadPoolExecutor(WORKERS, thread_name_prefix="mlestat")  # starts its threads at first use
+_pool = ThreadPoolExecutor(max(WORKERS - 1, 1), thread_name_prefix="mlestat")  # starts its threads at first use
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-    """The results in order, with only a few waiting at any time, so that memory stays bounded."""
+    """The results in order, with only a few waiting at any time, so that memory stays bounded.
+
+    The caller is one of the workers. If it slept, the system would often leave two of the others on one core.
+    """
     if len(items) == 1:
         yield function(items[0])
         return
-    waiting: deque[Future[R]] = deque()
-    for item in items:
-        waiting.append(_pool.submit(function, item))
-        if len(waiting) > 3 * WORKERS:
-            yield waiting.popleft().result()
-    while waiting:
-        yield waiting.popleft().result()
+    pending, waiting = iter(items), deque[list[Any]]()
+    while True:
+        waiting.extend([_pool.submit(function, item), item] for item in islice(pending, 4 * WORKERS - len(waiting)))
+        if not waiting:
+            return
+        for task in waiting:
+            if waiting[0][0].done():
+                break
+            if task[0].cancel():
+                task[0] = Future()
+                task[0].set_result(function(task[1]))
+        yield waiting.popleft()[0].result()
