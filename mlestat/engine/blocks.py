@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import pairwise, zip_longest
+from itertools import chain, pairwise, zip_longest
 from threading import Semaphore
 from typing import Any, NamedTuple
 
@@ -20,13 +20,13 @@ from mlestat.engine.devices import Region, divide, is_card, room_on
 from mlestat.inputs.columns import copy_rows, take_rows
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array
-from mlestat.numerics.memory import ALIGNMENT, aligned_empty, aligned_window, release_pages
+from mlestat.numerics.memory import ALIGNMENT, aligned_empty, aligned_window, mapped_file, release_pages
 from mlestat.numerics.threads import WORKERS, parallel_map
 
 _KEPT_BYTES = 64 << 20  # of copied blocks, on the CPU
 _BLOCK_ELEMENTS, _BLOCK_ROWS = 1 << 20, 1 << 16
 _TILE_WORK, _TILE_ROWS = 1 << 17, 512
-_SHARED_WORK = 1 << 20  # less than this is not worth a second core
+_SHARED_WORK = 1 << 18  # less than this is not worth a second core
 _LIGHT_WORK = 64
 _CARD_ELEMENTS, _CARD_ROWS = 1 << 27, 1 << 20
 _IN_FLIGHT = 2  # blocks on one card: one being sent while another is worked on
@@ -111,6 +111,8 @@ class Blocks:
             largest, rows = _power_of_two(_CARD_ELEMENTS // cost.held, 8, _CARD_ROWS), max(r.rows for r in regions)
             self.tile = self.size = min(largest, 4 ** math.ceil(math.log(max(rows, 1024), 4)))
         self._spans = [[(region, *span) for span in pairwise(self._ends(region, cost))] for region in regions]
+        self._in_turn = [span for spans in zip_longest(*self._spans) for span in spans if span]
+        self._mapped = [column for column in arrays if mapped_file(column)]
         self._staged: dict[int, Block] = {}
         self._room = {region.device: _KEPT_BYTES if self._on_cpu else room_on(region.device) for region in regions}
         self._turns = {device: nullcontext() if self._on_cpu else Semaphore(_IN_FLIGHT) for device in self._room}
@@ -122,12 +124,11 @@ class Blocks:
             region, start, stop = span
             with jax.default_device(region.device), self._turns[region.device]:
                 result = np.asarray(kernel(self._staged.get(start) or self._stage(*span)))
-            for column in region.columns:
+            for column in self._mapped:
                 release_pages(column)
             return result[: stop - start] if per_row else result
 
-        groups = self._spans if per_row else zip_longest(*self._spans)
-        return parallel_map(run, [span for group in groups for span in group if span])
+        return parallel_map(run, [*chain(*self._spans)] if per_row else self._in_turn)
 
     def _ends(self, region: Region, cost: Cost) -> list[int]:
         if not self._on_cpu:

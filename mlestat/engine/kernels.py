@@ -211,6 +211,7 @@ class _Lifted:
             return (by_index, _flat(by_scalar)), totals
 
         (by_index, by_scalar), (within, among_scalars), totals = MIXED.along(slopes, jnp.zeros(count), jnp.eye(count))
+        within = jax.lax.optimization_barrier(within)  # or XLA computes it again for each column of a design
         first_scalar = count - by_scalar.size
         slope, upper, start, cross = [], {}, 0, _cross_shared if self.rows.are_shared else _cross
         for j, (node, term, design) in enumerate(zip(self.nodes, terms, designs)):

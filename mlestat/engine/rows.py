@@ -112,9 +112,9 @@ class RowFunction:
         return Blocks(self.data, list(self.program.graph.columns), self.program.cost)
 
     def _run(self, compiled: Kernel, arguments: Sequence[Array], block: Block) -> Array:
-        if (device := current_device()) not in self._placed:
-            self._placed[device] = [jax.device_put(constant, device) for constant in self.traced.constants]
-        return compiled.run(self._placed[device], block, *arguments)
+        if (constants := self.traced.constants) and (device := current_device()) not in self._placed:
+            self._placed[device] = [jax.device_put(constant, device) for constant in constants]
+        return compiled.run(constants and self._placed[device], block, *arguments)
 
     def release(self) -> None:
         """Free the staged blocks, which a finished fit should not hold on to."""

@@ -15,7 +15,7 @@ from mlestat.inputs.layout import Layout, Leaf, listing
 from mlestat.inputs.starts import has_tracer, read_labels, read_limits, read_numbers, stand_in, wrap_leaves
 from mlestat.inputs.transforms import Coupled, Interval
 from mlestat.inputs.trees import flatten
-from mlestat.numerics.arrays import EPSILON, Array, namespace
+from mlestat.numerics.arrays import EPSILON, Array, namespace, under_transformation
 
 
 class _Group(NamedTuple):
@@ -32,10 +32,10 @@ class Parameters:
     @classmethod
     def read(cls, init: Any, fixed: Mapping[str, Any] | None = None) -> "Parameters":
         """Traced values cannot be checked, so known ones stand in for them until the layout is settled."""
+        if not under_transformation():
+            return cls(init, fixed)
         outline, wrapped = wrap_leaves(init)[::2]
-        unseen = (
-            {name: value for name, value in dict(fixed or {}).items() if has_tracer(value)} if has_tracer(fixed) else {}
-        )
+        unseen = {name: value for name, value in fixed.items() if has_tracer(value)} if isinstance(fixed, Mapping) else {}
         if not unseen and not has_tracer([wrapper.value for wrapper in wrapped]):
             return cls(init, fixed)
         known = outline.build([stand_in(wrapper) if has_tracer(wrapper.value) else wrapper for wrapper in wrapped])

@@ -13,7 +13,7 @@ from mlestat.inputs.constraints import Constrained
 from mlestat.inputs.layout import Leaf
 from mlestat.inputs.transforms import Interval
 from mlestat.inputs.trees import Outline, flatten
-from mlestat.numerics.arrays import is_traced, under_transformation
+from mlestat.numerics.arrays import is_traced
 
 
 def wrap_leaves(init: Any) -> tuple[Outline, list[str], list[Constrained]]:
@@ -22,7 +22,7 @@ def wrap_leaves(init: Any) -> tuple[Outline, list[str], list[Constrained]]:
 
 
 def has_tracer(tree: Any) -> bool:
-    return under_transformation() and is_traced(*jax.tree.leaves(tree))
+    return is_traced(*jax.tree.leaves(tree))
 
 
 def stand_in(wrapper: Constrained) -> Constrained:

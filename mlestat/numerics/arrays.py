@@ -27,6 +27,11 @@ def namespace(*arrays: Array) -> Any:
     return np
 
 
+def dot(one: Array, other: Array) -> Array:
+    """Of two vectors. XLA fuses a sum of products with its neighbours, and NumPy is quicker with one call."""
+    return one.dot(other) if type(one) is type(other) is np.ndarray else (one * other).sum()
+
+
 def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """`lax.cond` under a trace, and a plain `if` outside one."""
     if isinstance(condition, _KNOWN_TRUTH):

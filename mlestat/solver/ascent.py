@@ -10,7 +10,7 @@ from mlestat.solver.newton import Curvature, Evaluation, State, Strategy
 from mlestat.solver.objective import Evaluator, Objective
 
 WELL_CONDITIONED = 1e-8  # above this scaled eigenvalue, a plain Hessian gives standard errors to seven digits
-_ROUGH = Strategy(tolerance=0.5, patience=300)  # a subsample's maximum is itself many standard errors off
+_ROUGH = Strategy(tolerance=0.5, boldness=0.2, patience=300)  # a subsample's maximum is many errors off anyway
 _MOST_GRADIENT_STEPS = 15
 _CLOSE = 5e-7  # the relative change that one more pass over many rows could make to the curvature
 

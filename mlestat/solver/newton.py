@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlestat.numerics.arrays import Array, branch, choose, namespace, repeat
+from mlestat.numerics.arrays import Array, branch, choose, dot, namespace, repeat
 
 _FLAT = 1e-14  # an eigenvalue of the scaled curvature that rounding could have produced
 _DAMPINGS = 2.0 ** np.arange(-50.0, 1.0, 0.5)[:, None]
@@ -32,6 +32,7 @@ class Strategy(NamedTuple):
     memory: float = 0.5
     spherical: bool = False
     radius: float = 1.0  # of the first step, if the criterion is not concave at the start
+    boldness: float = 0.0  # the share of a Newton step that it may take all the same
     patience: int = 1000
     frugal: bool = False  # elimination in place of eigenvectors, which are slow to find for a batch of small matrices
     tolerance: float = 0.0  # a Newton decrement that is good enough, even with no certificate
@@ -71,18 +72,21 @@ class State(NamedTuple):
 
 def decompose(hessian: Array, scale: Array | None = None) -> Curvature:
     xp = namespace(hessian)
-    if scale is None:
-        scale = xp.sqrt(xp.abs(hessian.diagonal()))
-        scale = xp.where(scale > 1e-150, scale, 1.0)
+    scale = _scale_of(hessian) if scale is None else scale
     eigenvalues, vectors = xp.linalg.eigh(hessian / -scale / scale[:, None])
-    return Curvature(vectors / scale[:, None] / xp.sqrt(xp.maximum(xp.abs(eigenvalues), _FLAT)), eigenvalues)
+    return Curvature(vectors / scale[:, None] / xp.sqrt(xp.maximum(abs(eigenvalues), _FLAT)), eigenvalues)
+
+
+def _scale_of(hessian: Array, least: Array = 0.0) -> Array:
+    """The roots of the diagonal, with one where there is no curvature."""
+    xp = namespace(hessian)
+    scale = xp.maximum(xp.sqrt(abs(hessian.diagonal())), least)
+    return scale + (scale <= 1e-150)
 
 
 def eliminate(hessian: Array) -> Curvature:
     """`decompose` by symmetric elimination. Of the eigenvalues it gives only a lower bound on the first."""
-    xp, order = namespace(hessian), np.arange(len(hessian))
-    scale = xp.sqrt(xp.abs(hessian.diagonal()))
-    scale = xp.where(scale > 1e-150, scale, 1.0)
+    xp, order, scale = namespace(hessian), np.arange(len(hessian)), _scale_of(hessian)
 
     def clear(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         j, rest, root, pivots = state
@@ -106,7 +110,8 @@ def init(point: Array, evaluation: Evaluation, strategy: Strategy, unit: Array, 
     xp = namespace(point, evaluation.hessian)
     no, zero = xp.asarray(False)[()], xp.asarray(0.0)[()]
     curvature = (eliminate if strategy.frugal else decompose)(evaluation.hessian)
-    radius = xp.where(curvature.is_definite, np.inf, strategy.radius * xp.sqrt(unit))[()]
+    reach = strategy.boldness * xp.sqrt(xp.minimum(_decrement(evaluation, curvature), evaluation.magnitude))
+    radius = xp.where(curvature.is_definite, np.inf, xp.maximum(strategy.radius * xp.sqrt(unit), reach))[()]
     blank = State(
         *(point, evaluation, curvature, zero, 0 * point, radius, zero + unit),
         *(point, zero, no, xp.asarray(0)[()], xp.asarray(0)[()], no, ~no),
@@ -121,7 +126,7 @@ def step(state: State, evaluation: Evaluation, strategy: Strategy) -> State:
     gain = evaluation.value - state.evaluation.value
     # Rounding can hide a small gain in the values, or fake one. The slopes at the two ends still show it.
     slight = 1e-3 * state.unit + 1e-9 * state.evaluation.magnitude
-    by_slopes = (state.evaluation.gradient + evaluation.gradient) @ move / 2
+    by_slopes = dot(state.evaluation.gradient + evaluation.gradient, move) / 2
     ratio = choose((state.predicted < slight) & (abs(gain) < slight), by_slopes, gain) / state.predicted
     accepted = evaluation.is_finite & (ratio > 1e-4)
     length = _norm(move * state.scale)
@@ -141,7 +146,11 @@ def step(state: State, evaluation: Evaluation, strategy: Strategy) -> State:
             certified=steady & _is_certified(new, to_come),
         )
 
-    new = branch(accepted | ~move.any(), accept, lambda: state._replace(radius=length / 4))
+    def refuse() -> State:
+        """A step that promised far more than the whole criterion was far too long."""
+        return state._replace(radius=length / xp.clip(state.predicted / (state.evaluation.magnitude + slight), 4, 64))
+
+    new = branch(accepted | (length == 0), accept, refuse)
     return _propose(new._replace(iterations=state.iterations + 1), strategy)
 
 
@@ -152,7 +161,12 @@ def finish(state: State) -> Array:
 
 
 def _norm(vector: Array) -> Array:
-    return (vector * vector).sum() ** 0.5
+    return dot(vector, vector) ** 0.5
+
+
+def _decrement(evaluation: Evaluation, curvature: Curvature) -> Array:
+    slopes = evaluation.gradient @ curvature.root
+    return dot(slopes, slopes)
 
 
 def _is_certified(state: State, drift_to_come: Array) -> Array:
@@ -161,10 +175,8 @@ def _is_certified(state: State, drift_to_come: Array) -> Array:
 
 
 def _arrive(state: State, point: Array, evaluation: Evaluation, curvature: Curvature, strategy: Strategy) -> State:
-    xp = namespace(point, evaluation.hessian)
-    scale = xp.maximum(xp.sqrt(xp.abs(evaluation.hessian.diagonal())), strategy.memory * state.scale)
-    scale = xp.ones_like(scale) if strategy.spherical else xp.where(scale > 1e-150, scale, 1.0)
-    decrement = ((evaluation.gradient @ curvature.root) ** 2).sum()
+    scale = 0 * point + 1 if strategy.spherical else _scale_of(evaluation.hessian, strategy.memory * state.scale)
+    decrement = _decrement(evaluation, curvature)
     return state._replace(point=point, evaluation=evaluation, curvature=curvature, decrement=decrement, scale=scale)
 
 
