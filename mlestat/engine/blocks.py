@@ -26,7 +26,7 @@ from mlestat.numerics.threads import WORKERS, parallel_map
 _KEPT_BYTES = 64 << 20  # of copied blocks, on the CPU
 _BLOCK_ELEMENTS, _BLOCK_ROWS = 1 << 20, 1 << 16
 _TILE_WORK, _TILE_ROWS = 1 << 17, 512
-_SHARED_WORK = 1 << 18  # less than this is not worth a second core
+_SHARED_WORK = 1 << 19  # less than this is not worth a second core
 _LIGHT_WORK = 64
 _CARD_ELEMENTS, _CARD_ROWS = 1 << 27, 1 << 20
 _IN_FLIGHT = 2  # blocks on one card: one being sent while another is worked on

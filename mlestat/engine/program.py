@@ -19,8 +19,12 @@ from mlestat.numerics import jaxprs
 from mlestat.numerics.arrays import Array
 
 MOST_PROGRAMS = 64
-# By default XLA also hands short sums to its matrix library, which makes a mixture's Hessian five times slower.
-COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+COMPILER_OPTIONS = {
+    # By default XLA also hands short sums to its matrix library, which makes a mixture's Hessian five times slower.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # The blocks already keep the cores busy, so the steps of one tile are best run in turn.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
 
 
 class Kernel:

@@ -23,7 +23,7 @@ from mlestat.numerics.jaxprs import raw_bits
 
 _SUBSAMPLE_SHARE, _LARGEST_SUBSAMPLE = 8, 1 << 17
 _ROWS_PER_PARAMETER = 60
-_SMALL_WORK = 2_000_000
+_SMALL_WORK = 500_000
 _OVERFLOWING = 1e100
 
 
