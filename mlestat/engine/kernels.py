@@ -14,6 +14,7 @@ from mlestat.engine.structure import Term, find_structure
 from mlestat.numerics.arrays import Array
 
 _MOST_PRODUCTS = 1 << 23
+_once = jax.lax.optimization_barrier  # or XLA computes a value again for each use, or in a slower layout
 
 
 class Mode(NamedTuple):
@@ -162,7 +163,7 @@ class _Lifted:
         given = partial(rows.graph.given, rows.constants, parameters)
         self.nodes = [index.node for index in self.structure.indices]
         self.terms = [index.term for index in self.structure.indices]
-        self.indices = rows.each(lambda row: evaluate(self.nodes, given(row)))
+        self.indices = _once(rows.each(lambda row: evaluate(self.nodes, given(row))))
         self.designs = rows.each(lambda row: evaluate([term.design for term in self.terms], given(row)))
         if rows.graph.is_guarded:  # in a branch that is used, the value would not be finite either
             self.designs = [jnp.where(jnp.isfinite(design), design, 0.0) for design in self.designs]
@@ -211,7 +212,7 @@ class _Lifted:
             return (by_index, _flat(by_scalar)), totals
 
         (by_index, by_scalar), (within, among_scalars), totals = MIXED.along(slopes, jnp.zeros(count), jnp.eye(count))
-        within = jax.lax.optimization_barrier(within)  # or XLA computes it again for each column of a design
+        within = _once(within)
         first_scalar = count - by_scalar.size
         slope, upper, start, cross = [], {}, 0, _cross_shared if self.rows.are_shared else _cross
         for j, (node, term, design) in enumerate(zip(self.nodes, terms, designs)):
@@ -242,7 +243,7 @@ def _cross(left: Array, curvature: Array, right: Array, left_term: Term, right_t
     # In (row, batch, m, k) of the left index, then (batch, m, c, k) of the right one.
     weighted = curvature.transpose(3, 4, 5, 6, 0, 1, 2)[..., None, :] * right[:, None, None, None, ..., None]
     block = jnp.einsum("nbmc,nbmkBCK->bckBCK", left, weighted.sum(axis=5))
-    return block.reshape(left_term.coefficients.size, right_term.coefficients.size)
+    return _once(block.reshape(left_term.coefficients.size, right_term.coefficients.size))
 
 
 def _cross_shared(left: Array, curvature: Array, right: Array, left_term: Term, right_term: Term) -> Array:

@@ -82,9 +82,7 @@ def climb_from_subsample(objective: Objective, start: Array, strategy: Strategy)
     unit, share = rough.state.unit, criterion.rows / objective.criterion.rows
     guide = rough.state.curvature._replace(root=rough.state.curvature.root * np.sqrt(share))
     point, steps, drift = rough.state.point, 0, np.inf
-    if guide.is_definite and objective.criterion.has_flat_cost:
-        point = newton.finish(rough.state)
-    elif guide.is_definite:
+    if guide.is_definite:
         enough = max(strategy.tolerance, _CLOSE**2 * objective.criterion.rows / 2) * unit
         contraction = point.size / criterion.rows
         point, steps = _follow_gradients(objective, newton.finish(rough.state), guide.root, enough, contraction)
@@ -118,7 +116,8 @@ def _follow_gradients(
     """BFGS from the subsample's curvature, for as long as it closes in fast. The best point, and the passes."""
     inverse, position, best = np.eye(origin.size), np.zeros(origin.size), origin
     move, previous, decrement = position, None, np.inf
-    for passes in range(1, _MOST_GRADIENT_STEPS + 1):
+    most = 1 if objective.criterion.has_flat_cost else _MOST_GRADIENT_STEPS  # the first gains as much as Newton's would
+    for passes in range(1, most + 1):
         slope = objective.gradient(origin + root @ position) @ root
         if previous is not None:
             inverse = bfgs_update(inverse, move, previous - slope)
@@ -128,8 +127,8 @@ def _follow_gradients(
             return best, passes
         best, position = origin + root @ position, position + move
         if decrement * (decrement / before if passes > 1 else contraction) < enough / 2:
-            return origin + root @ position, passes
-    return best, passes
+            break
+    return origin + root @ position, passes
 
 
 def bfgs_update(inverse: Array, move: Array, fall: Array) -> Array:
