@@ -338,6 +338,24 @@ def test_bad_functions(cause):
         ml.mle(BAD_FUNCTIONS[cause], {"x": X, "y": Y, "g": GROUP, "flag": FLAG, 0: Y}, {"b": np.zeros(2)})
 
 
+TABLE = np.array([1, 0])
+LOOKUPS = {
+    "picks a parameter": lambda b, g: b[jnp.asarray(TABLE)[g]],
+    "enters as a number": lambda b, g: b[0] + b[1] * jnp.asarray(TABLE)[g],
+    "is a mask": lambda b, g: jnp.where(jnp.asarray(TABLE > 0)[g], b[0], b[1]),
+    "is one of several": lambda b, g: b[jnp.asarray(TABLE)[jnp.stack([g, 0 * g])]] @ jnp.array([1, 0.0]),
+}
+
+
+@pytest.mark.parametrize("use", LOOKUPS)
+def test_an_index_beyond_integers_is_refused_unless_its_branch_is_unused(use):
+    data, squares = {"y": Y, "g": GROUP}, lambda mean: lambda b, row: -((row["y"] - mean(b, row["g"])) ** 2)
+    with pytest.raises(ml.InputError, match=r"from column 'g' is outside an array of shape \(2,\)"):
+        ml.mle(squares(LOOKUPS[use]), data, np.zeros(2))
+    fit = ml.mle(squares(lambda b, g: jnp.where(g < 2, LOOKUPS[use](b, g), 0)), data, np.zeros(2))
+    assert_allclose([LOOKUPS[use](jnp.asarray(fit.params), g) for g in (0, 1)], [Y[GROUP == g].mean() for g in (0, 1)])
+
+
 def test_32_bit_mode_is_refused():
     with jax.enable_x64(False), pytest.raises(ml.InputError, match="32-bit mode"):
         mean_of(lambda y: y, Y)

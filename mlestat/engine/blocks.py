@@ -159,17 +159,19 @@ class Blocks:
         A block with fewer rows than a tile is filled with copies of its last, so it holds only real rows.
         """
         shape, dtype, width = column.shape[1:], _native(column), math.prod(column.shape[1:])
-        count, length = rows.stop - rows.start if isinstance(rows, slice) else len(rows), self.size * width + ALIGNMENT
+        count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        length = (self.size * width // ALIGNMENT + 2) * ALIGNMENT  # whole cache lines, with room for an offset
         is_plain = dtype == column.dtype and column.flags.c_contiguous and column.flags.aligned
         if is_plain and isinstance(rows, slice) and count >= self.tile and column.size >= length:
             window, offset = aligned_window(column.reshape(-1), rows.start * width, length)
             return Piece(window, "flat", shape), offset, 0
         buffer = aligned_empty(length, dtype)
+        used = buffer[: self.size * width]
         if _is_transposed(column):
-            piece = Piece(buffer[:-ALIGNMENT].reshape(*shape[::-1], self.size), "transposed", shape)
+            piece = Piece(used.reshape(*shape[::-1], self.size), "transposed", shape)
             target = piece.array.T
         else:
-            piece, target = Piece(buffer, "flat", shape), buffer[:-ALIGNMENT].reshape(self.size, *shape)
+            piece, target = Piece(buffer, "flat", shape), used.reshape(self.size, *shape)
         copy_rows(column, rows, target[:count])
         target[count : self.tile] = target[count - 1]
         return piece, 0, target[:count].nbytes

@@ -11,6 +11,7 @@ import numpy as np
 from mlestat.engine import rules
 from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node, ancestry, evaluate
 from mlestat.engine.guard import guard, is_elementwise
+from mlestat.engine.ranges import Shadows
 from mlestat.numerics import jaxprs
 from mlestat.numerics.arrays import Array
 
@@ -49,7 +50,7 @@ def _input(variable: Any, depends: int) -> Node:
 
 class _Importer:
     def __init__(self, guarded: bool) -> None:
-        self.guarded = guarded
+        self.guarded, self.shadows = guarded, Shadows()
         self.seen: dict[Hashable, Any] = {}
 
     def run(self, body: jaxprs.Body, inputs: Sequence[Node], constants: Sequence[Node] | None = None) -> list[Node]:
@@ -83,7 +84,8 @@ class _Importer:
             return inputs
         key = (equation.name, jaxprs.describe_params(equation), *inputs)
         if key not in self.seen:
-            self.seen[key] = self.create(equation, inputs, replacement)
+            outputs = self.create(equation, inputs, replacement)
+            self.seen[key] = [self.shadows.follow(equation, inputs, output) for output in outputs]
         return self.seen[key]
 
     def create(self, equation: jaxprs.Equation, inputs: list[Node], rule: rules.Rule | None) -> list[Node]:

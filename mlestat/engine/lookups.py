@@ -14,8 +14,8 @@ import numpy as np
 
 from mlestat.engine import kernels
 from mlestat.engine.graph import BOTH, PARAMETERS, Graph, Node, ancestry, evaluate
+from mlestat.engine.ranges import LOOKUP
 from mlestat.engine.rows import RowFunction
-from mlestat.engine.rules import LOOKUP
 from mlestat.engine.vectors import RowVectors
 from mlestat.numerics.arrays import Array
 

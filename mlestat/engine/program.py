@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -13,12 +13,13 @@ from mlestat.engine import kernels, linearity
 from mlestat.engine.blocks import Block, Cost
 from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node, ancestry
 from mlestat.engine.importer import import_graph
+from mlestat.engine.memo import Memo
 from mlestat.engine.structure import find_structure
 from mlestat.errors import InputError
 from mlestat.numerics import jaxprs
 from mlestat.numerics.arrays import Array
 
-MOST_PROGRAMS = 64
+_programs: "Memo[Program]" = Memo()
 COMPILER_OPTIONS = {
     # By default XLA also hands short sums to its matrix library, which makes a mixture's Hessian five times slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
@@ -162,13 +163,8 @@ class Program:
 
 
 def find_program(closed: Any, leaf_count: int) -> Program:
-    slot = _slot((leaf_count, jaxprs.fingerprint(closed)))
-    if not slot:
+    def create() -> Program:
         body = jaxprs.read(closed)  # kept without the values that it closes over, which each fit brings
-        slot.append(Program(body._replace(constants=dict.fromkeys(body.constants)), leaf_count))
-    return slot[0]
+        return Program(body._replace(constants=dict.fromkeys(body.constants)), leaf_count)
 
-
-@lru_cache(maxsize=MOST_PROGRAMS)
-def _slot(key: Hashable) -> list[Program]:
-    return []
+    return _programs.get((leaf_count, jaxprs.fingerprint(closed)), create)

@@ -14,7 +14,7 @@ from mlestat.engine.blocks import Block, Blocks
 from mlestat.engine.devices import current_device
 from mlestat.engine.graph import DATA, Graph, ancestry, evaluate
 from mlestat.engine.program import Kernel, Program
-from mlestat.engine.rules import LOOKUP
+from mlestat.engine.ranges import LOOKUP
 from mlestat.engine.tracing import Trace
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout, listing

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 
 from mlestat import special
 from mlestat.engine.graph import DATA, PARAMETERS, Node
+from mlestat.engine.ranges import LOOKUP, checked_lookup
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.jaxprs import Equation
 
-LOOKUP, CHOSEN_TAIL = "lookup", "chosen_tail"
+CHOSEN_TAIL = "chosen_tail"
 
 # By the name of a primitive or of a function in jax.scipy, the name in mlestat.special.
 _SPECIAL = {
@@ -50,14 +51,8 @@ def replacement(equation: Equation, inputs: list[Node]) -> Rule | None:
         return _log_of_tail(equation.name, inputs[0])
     if equation.name == "mul":
         return _switched_log(*inputs) or _switched_log(*inputs[::-1])
-    if equation.name == "dynamic_slice":
-        table, *starts = inputs
-        starts = list(map(_unwrapped_code, starts)) if table.depends == PARAMETERS else starts
-        return Rule(LOOKUP, _checked_slice(equation), [table, *starts])
-    if equation.name == "gather" and equation.params["mode"] == jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS:
-        filling = {"mode": jax.lax.GatherScatterMode.FILL_OR_DROP, "fill_value": jnp.nan}
-        return Rule(LOOKUP, equation.bind(equation.params | filling), inputs)
-    return None
+    lookup = checked_lookup(equation, inputs)
+    return None if lookup is None else Rule(LOOKUP, *lookup)
 
 
 def _is_plain_call(function: Callable[..., Array], inputs: list[Node], equation: Equation) -> bool:
@@ -106,24 +101,3 @@ def _switched_log(switch: Node, log: Node) -> Rule | None:
 
 def _is_one(node: Node) -> bool:
     return node.name == "constant" and not node.shape and bool(node.params["value"] == 1)
-
-
-def _unwrapped_code(start: Node) -> Node:
-    """A column that picks a parameter does not count from the end: -1 is how pandas codes a missing category."""
-    if start.name != "select_n" or [node.name for node in start.inputs[::2]] != ["lt", "add"]:
-        return start
-    code = start.inputs[1]
-    column = code.inputs[0] if code.name == "convert_element_type" else code
-    return code if column.name == "input" and column.depends == DATA else start
-
-
-def _checked_slice(equation: Equation) -> Callable[..., Array]:
-    """JAX moves an index that is out of range to the nearest end. Here it gives NaN, which gets noticed."""
-
-    def lookup(operand: Array, *starts: Array) -> Array:
-        found = equation.bind(equation.params)(operand, *starts)
-        for start, length, size in zip(starts, operand.shape, found.shape):
-            found = jnp.where((start >= 0) & (start + size <= length), found, jnp.nan)
-        return found
-
-    return lookup

@@ -1,8 +1,8 @@
 """Traces a user's function of one row."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from mlestat.engine import closures
 from mlestat.engine.graph import Graph, ancestry
 from mlestat.engine.importer import snapshot
+from mlestat.engine.memo import Memo
 from mlestat.engine.mistakes import (
     ONE_ROW,
     Unreadable,
@@ -19,7 +20,7 @@ from mlestat.engine.mistakes import (
     refuse_comparisons_with_labels,
     refuse_misused_columns,
 )
-from mlestat.engine.program import MOST_PROGRAMS, Program, find_program
+from mlestat.engine.program import Program, find_program
 from mlestat.errors import InputError, warn
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout, Leaf
@@ -33,6 +34,7 @@ _Types = tuple[np.dtype | None, ...]
 _INEXACT_WHEN_NARROW = ("or", "mul", "integer_pow", "pow", "square", "dot_general")
 _MOST_MASKS = 32  # boolean columns tried one at a time, before a failure is reported
 
+_traces: "Memo[Trace]" = Memo()
 _cache_key = jax.make_user_context(None)
 
 
@@ -51,20 +53,14 @@ def trace(function: RowFunction, layout: Layout, data: Data, role: str) -> Trace
         raise InputError(f"{role} must be a function, not a {type(function).__name__}.")
     description = closures.describe(function)
     columns = tuple((column.shape[1:], column.dtype, column.is_coded) for column in data.columns)
-    slot = [] if description is None else _slot((description, layout, data.outline, columns))
-    if not slot:
-        slot.append(_trace_widest(function, layout, data, role))
-    if slot[0].has_float32:
+    create = partial(_trace_widest, function, layout, data, role)
+    traced = create() if description is None else _traces.get((description, layout, data.outline, columns), create)
+    if traced.has_float32:
         warn(
             f"{role} closes over a float32 array, which has only 7 digits. If it was made with jax.numpy before "
             "mlestat was imported, make it afterwards."
         )
-    return slot[0]
-
-
-@lru_cache(maxsize=MOST_PROGRAMS)
-def _slot(key: Hashable) -> list[Trace]:
-    return []
+    return traced
 
 
 def _trace_widest(function: RowFunction, layout: Layout, data: Data, role: str) -> Trace:

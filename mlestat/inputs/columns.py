@@ -149,7 +149,10 @@ def read_column(name: str, leaf: Any) -> Column:
 
 def _read_series(name: str, series: Any) -> Column:
     native = series.to_native()
-    if isinstance(native.dtype if series.implementation.is_pandas() else None, np.dtype) and native.dtype.kind in "biuf":
+    if (
+        isinstance(native.dtype if series.implementation.is_pandas() else None, np.dtype)
+        and native.dtype.kind in "biuf"
+    ):
         return Column(name, series, native.shape, tables.widened(native.dtype), native.to_numpy)
     series = tables.unwrapped(series)
     if tables.is_categorical(series):

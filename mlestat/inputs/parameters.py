@@ -35,7 +35,9 @@ class Parameters:
         if not under_transformation():
             return cls(init, fixed)
         outline, wrapped = wrap_leaves(init)[::2]
-        unseen = {name: value for name, value in fixed.items() if has_tracer(value)} if isinstance(fixed, Mapping) else {}
+        unseen = (
+            {name: value for name, value in fixed.items() if has_tracer(value)} if isinstance(fixed, Mapping) else {}
+        )
         if not unseen and not has_tracer([wrapper.value for wrapper in wrapped]):
             return cls(init, fixed)
         known = outline.build([stand_in(wrapper) if has_tracer(wrapper.value) else wrapper for wrapper in wrapped])
