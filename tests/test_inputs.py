@@ -353,7 +353,7 @@ def test_an_index_beyond_integers_is_refused_unless_its_branch_is_unused(use):
     with pytest.raises(ml.InputError, match=r"from column 'g' is outside an array of shape \(2,\)"):
         ml.mle(squares(LOOKUPS[use]), data, np.zeros(2))
     fit = ml.mle(squares(lambda b, g: jnp.where(g < 2, LOOKUPS[use](b, g), 0)), data, np.zeros(2))
-    assert_allclose([LOOKUPS[use](jnp.asarray(fit.params), g) for g in (0, 1)], [Y[GROUP == g].mean() for g in (0, 1)])
+    assert_allclose([LOOKUPS[use](jnp.asarray(fit.params), g) for g in (0, 1)], [Y[g == GROUP].mean() for g in (0, 1)])
 
 
 def test_32_bit_mode_is_refused():
