@@ -14,7 +14,7 @@ from mlestat.engine.blocks import Block, Blocks
 from mlestat.engine.devices import current_device
 from mlestat.engine.graph import DATA, Graph, ancestry, evaluate
 from mlestat.engine.program import Kernel, Program
-from mlestat.engine.rules import LOOKUP
+from mlestat.engine.ranges import LOOKUP
 from mlestat.engine.tracing import Trace
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout, listing
@@ -23,7 +23,7 @@ from mlestat.numerics.jaxprs import raw_bits
 
 _SUBSAMPLE_SHARE, _LARGEST_SUBSAMPLE = 8, 1 << 17
 _ROWS_PER_PARAMETER = 60
-_SMALL_WORK = 2_000_000
+_SMALL_WORK = 500_000
 _OVERFLOWING = 1e100
 
 
@@ -112,9 +112,9 @@ class RowFunction:
         return Blocks(self.data, list(self.program.graph.columns), self.program.cost)
 
     def _run(self, compiled: Kernel, arguments: Sequence[Array], block: Block) -> Array:
-        if (device := current_device()) not in self._placed:
-            self._placed[device] = [jax.device_put(constant, device) for constant in self.traced.constants]
-        return compiled.run(self._placed[device], block, *arguments)
+        if (constants := self.traced.constants) and (device := current_device()) not in self._placed:
+            self._placed[device] = [jax.device_put(constant, device) for constant in constants]
+        return compiled.run(constants and self._placed[device], block, *arguments)
 
     def release(self) -> None:
         """Free the staged blocks, which a finished fit should not hold on to."""
