@@ -4,6 +4,7 @@ A resample is a count for each unit. It reweights the rows, and never copies the
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.kinds import Covariance, Meat, Robust, Sandwich
 from mlestat.engine.vectors import RowVectors, add_rows
+from mlestat.errors import InputError
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array, namespace
 
@@ -39,9 +41,12 @@ class Units(ABC):
     def totals(self, values: Array) -> Array:
         """The rows' values, summed over one copy of each unit."""
 
-    def draw(self, random: np.random.Generator) -> np.ndarray:
-        size = self.original.size
-        return np.bincount(random.integers(size, size=round(self.original.sum())), minlength=size)
+    def draw(self, randoms: Sequence[np.random.Generator]) -> np.ndarray:
+        """The counts of one resample from each generator."""
+        size, total = self.original.size, round(self.original.sum())
+        if total > size:  # some units stand for several
+            return np.array([random.multinomial(total, self.original / total) for random in randoms])
+        return np.array([np.bincount(random.integers(size, size=total), minlength=size) for random in randoms])
 
 
 @jax.tree_util.register_dataclass
@@ -63,10 +68,6 @@ class RowUnits(Units):
 
     def totals(self, values: Array) -> Array:
         return values
-
-    def draw(self, random: np.random.Generator) -> np.ndarray:
-        total = round(self.base.sum())
-        return super().draw(random) if total == self.base.size else random.multinomial(total, self.base / total)
 
 
 @jax.tree_util.register_dataclass
@@ -142,3 +143,13 @@ class _OverBlocks(Robust):
             values, own = np.zeros((self.units.rows, values.shape[1])), values
             values[data.kept] = own
         return self.units.totals(values)
+
+
+def independent_units(data: Data, covariance: Covariance) -> Units:
+    base = np.ones(data.rows) if data.frequencies is None else data.select(data.frequencies)
+    if not isinstance(covariance, Cluster):
+        return RowUnits(base)
+    if len(covariance.groupings) > 1:
+        raise InputError("Clusters that cross cannot be resampled. Cluster on one set of labels.")
+    codes, count = covariance.groupings[0]
+    return ClusterUnits(base, codes[:], count)
