@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import reduce as fold
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -158,10 +157,10 @@ def _moments(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Any,
     if origin.size > _FEW:
         weighted = (values - origin).T * rows.weights
         return weighted.sum(axis=1)[:, None], (weighted @ (values - origin))[..., None]
-    features = jax.lax.optimization_barrier([values[:, i] - origin[i] for i in range(origin.size)])
-    product = lambda i, j: _in_lanes(features[min(i, j)] * rows.weights * features[max(i, j)])
-    products = [[product(i, j) for j in range(origin.size)] for i in range(origin.size)]
-    return [_in_lanes(feature * rows.weights) for feature in features], products
+    features = [values[:, i] - origin[i] for i in range(origin.size)]
+    weighted = [feature * rows.weights for feature in features]
+    product = lambda i, j: _in_lanes(weighted[min(i, j)] * features[max(i, j)])
+    return list(map(_in_lanes, weighted)), [[product(i, j) for j in range(origin.size)] for i in range(origin.size)]
 
 
 def _in_lanes(terms: Array) -> Array:

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.kinds import as_covariance
 from mlestat.engine.binding import attach
+from mlestat.engine.memo import Memo
 from mlestat.engine.tracing import Trace, trace
 from mlestat.errors import InputError
 from mlestat.estimators.common import fit_problem
@@ -25,7 +25,7 @@ from mlestat.numerics.arrays import Array
 from mlestat.precision import require_float64
 from mlestat.results.fit import Fit
 
-_MOST_TRACES = 32
+_traces: "Memo[tuple[Trace, Pooling | None]]" = Memo()
 
 
 class Family(ABC):
@@ -95,14 +95,16 @@ class Family(ABC):
 
     def _trace(self, model: Model, data: Data, by_likelihood: bool) -> tuple[Trace, Pooling | None]:
         key, layout, form = self._key(model), model.parameters.layout, model.form
-        columns = tuple((column.shape[1:], column.dtype, column.is_coded) for column in data.columns)
-        is_fresh = key is None or data.is_traced
-        slot = [] if is_fresh else _traces((key, by_likelihood, layout, model.positions, data.outline, columns))
-        if not slot:
+
+        def create() -> tuple[Trace, Pooling | None]:
             formula = model.of_row(form.log_density if by_likelihood else self.moments.conditions)
-            pooling = Pooling.of(model, data) if isinstance(form, Sufficient) else None
-            slot.append((trace(formula, layout, data, self._role), pooling))
-        traced, pooling = slot[0]
+            traced = trace(formula, layout, data, self._role)
+            return traced, Pooling.of(model, data) if isinstance(form, Sufficient) else None
+
+        if key is None or data.is_traced:
+            return create()
+        columns = tuple((column.shape[1:], column.dtype, column.is_coded) for column in data.columns)
+        traced, pooling = _traces.get((key, by_likelihood, layout, model.positions, data.outline, columns), create)
         return traced, replace(pooling, form=form) if pooling and isinstance(form, Sufficient) else None
 
     def unwrap(self, params: Any, x: Array) -> Array:
@@ -125,11 +127,6 @@ class Family(ABC):
     @abstractmethod
     def _model(self, data: Data, positions: Sequence[int], init: Any, fixed: Any, by_likelihood: bool) -> Model:
         """`positions` are those of the columns that no option names."""
-
-
-@lru_cache(maxsize=_MOST_TRACES)
-def _traces(key: Hashable) -> list[tuple[Trace, Pooling | None]]:
-    return []
 
 
 def only_column(data: Data, positions: Sequence[int], shape: str) -> int:

@@ -17,6 +17,7 @@ from mlestat.families.forms import Natural, Sufficient
 from mlestat.families.model import Model, value_in
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout
+from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import EPSILON, Array, namespace
 from mlestat.solver.newton import Evaluation
 
@@ -53,7 +54,7 @@ class Pooling:
             mean, *covariance = row
             return form.kernel(params, mean) + (form.spread(params, *covariance) if form.spread else 0.0)
 
-        of_rows = trace(features, model.parameters.layout, data, "statistic")
+        of_rows = trace(features, Parameters(0.0).layout, data, "statistic")
         size = len(layouts[-1].names)
         blank = Summary(layouts[-1].unflatten(np.zeros(size)), np.zeros((size, size)) if form.spread else None)
         return cls(form, layouts[-1], of_rows, trace(pooled, model.parameters.layout, _row(blank), "log_partition"))

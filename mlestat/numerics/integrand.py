@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from mlestat.errors import InputError
 from mlestat.numerics.jaxprs import fingerprint
@@ -18,6 +18,7 @@ HUGE = 1e300  # stands in for infinity, so that sums and differences stay number
 class _Formula:
     key: Hashable
     jaxpr: Any = field(compare=False)
+    probe: Any  # the structure of its result
 
 
 @jax.tree_util.register_dataclass
@@ -28,22 +29,27 @@ class Integrand:
     constants: list[Array]
     formula: _Formula = field(metadata={"static": True})
 
+    def evaluate(self, points: Array) -> tuple[Array, Any]:
+        """The log-density and the probe at each point."""
+        at = lambda point: jax.core.eval_jaxpr(self.formula.jaxpr, self.constants, point)
+        log_density, *leaves = jax.vmap(at)(points)
+        return log_density, jax.tree.unflatten(self.formula.probe, leaves)
+
     def __call__(self, points: Array) -> tuple[Array, Array]:
         """The log-density at each point, with NaN read as no mass, and a row of factors for each."""
-        evaluate = lambda point: jax.core.eval_jaxpr(self.formula.jaxpr, self.constants, point)
-        log_density, factors = jax.vmap(evaluate)(points)
-        return jnp.where(jnp.isnan(log_density), -jnp.inf, jnp.minimum(log_density, HUGE)), factors
+        log_density, probe = self.evaluate(points)
+        factors = [leaf.reshape(len(points), -1) for leaf in jax.tree.leaves([jnp.ones(len(points)), probe])]
+        return jnp.where(jnp.isnan(log_density), -jnp.inf, jnp.minimum(log_density, HUGE)), jnp.hstack(factors)
 
 
 def capture(log_density: Callable[..., Any], probe: Callable[..., Any] | None, shape: tuple) -> Integrand:
-    """Trace afresh, so that a changed closure is seen, and cut off the derivatives of all closed over."""
+    """Traced afresh, so that a changed closure is seen."""
 
-    def evaluate(point: Array) -> tuple[Array, Array]:
+    def evaluate(point: Array) -> tuple[Array, Any]:
         value = jnp.asarray(log_density(point), dtype=float)
         if value.shape:
             raise InputError(f"log_density must return one number for one point, not an array of shape {value.shape}.")
-        factors = jax.tree.leaves([1.0, probe(point) if probe else None])
-        return value, jnp.concatenate([jnp.asarray(factor, dtype=float).ravel() for factor in factors])
+        return value, jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype=float), probe(point) if probe else None)
 
-    traced = jax.make_jaxpr(evaluate)(jax.ShapeDtypeStruct(shape, float))
-    return Integrand(lax.stop_gradient(list(traced.consts)), _Formula(fingerprint(traced), traced.jaxpr))
+    traced, (_, result) = jax.make_jaxpr(evaluate, return_shape=True)(jax.ShapeDtypeStruct(shape, float))
+    return Integrand(list(traced.consts), _Formula(fingerprint(traced), traced.jaxpr, jax.tree.structure(result)))

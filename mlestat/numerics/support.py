@@ -12,8 +12,8 @@ import numpy as np
 from jax.scipy.special import logsumexp
 
 from mlestat.errors import InputError
-from mlestat.numerics.arrays import Array, namespace
-from mlestat.numerics.integrand import capture
+from mlestat.numerics.arrays import Array, is_traced, namespace
+from mlestat.numerics.integrand import HUGE, Integrand, capture
 from mlestat.numerics.panels import FARTHEST, Continuum, Counts
 from mlestat.numerics.quadrature import Fault, Rule, adaptive_rule, finite_rule
 from mlestat.precision import require_float64
@@ -149,7 +149,7 @@ class Support:
         >>> round(float(jnp.exp(rule.log_weights - 2 * rule.points).sum()), 10), bool(rule.error < 1e-10)
         (0.5, True)
         """
-        return self._search(log_density, probe)[0]
+        return self._search(capture(log_density, probe, self.shape))[0]
 
     def log_integral(self, log_density: PointFunction, *, tolerance: float = TOLERANCE) -> Array:
         """The log of the integral, or sum, of `exp(log_density(x))`.
@@ -159,8 +159,7 @@ class Support:
         >>> round(float(Support.counts.log_integral(lambda k: k * jnp.log(700) - jax.lax.lgamma(k + 1))), 9)
         700.0
         """
-        rule, trust = self._checked_rule(log_density, None, tolerance)
-        return trust * logsumexp(rule.log_weights + jax.vmap(log_density)(rule.points))
+        return self._integrate(_log_integral, capture(log_density, None, self.shape), tolerance)
 
     def expectation(self, function: PointFunction, log_density: PointFunction, *, tolerance: float = TOLERANCE) -> Any:
         """The mean of `function(x)`, an array or pytree. The density need not be normalised.
@@ -170,34 +169,25 @@ class Support:
         >>> round(float(Support.interval(0, 1).expectation(lambda x: x**2, jnp.log)), 10)
         0.5
         """
-        rule, trust = self._checked_rule(log_density, function, tolerance)
-        log_densities = jax.vmap(log_density)(rule.points)
-        # Centring first keeps the weights' digits when the log-density is large.
-        centred = log_densities - jax.lax.stop_gradient(log_densities.max())
-        masses = trust * jax.nn.softmax(rule.log_weights + centred)
-        return jax.tree.map(lambda values: jnp.tensordot(masses, values, 1), jax.vmap(function)(rule.points))
+        return self._integrate(_expectation, capture(log_density, function, self.shape), tolerance)
 
-    def _search(self, log_density: PointFunction, probe: PointFunction | None) -> tuple[Rule, Array]:
+    def _search(self, integrand: Integrand) -> tuple[Rule, Array]:
         require_float64()
-        integrand = capture(log_density, probe, self.shape)
         if isinstance(self._domain, tuple):
-            return finite_rule(np.array(self._domain), integrand)
-        return adaptive_rule(self._domain, integrand)
+            return finite_rule(np.array(self._domain), jax.lax.stop_gradient(integrand))
+        return adaptive_rule(self._domain, jax.lax.stop_gradient(integrand))
 
-    def _checked_rule(
-        self, log_density: PointFunction, probe: PointFunction | None, tolerance: float
-    ) -> tuple[Rule, Array]:
-        """The rule and a factor of 1, or of NaN if it failed under a trace: that spoils derivatives too."""
-        rule, fault = self._search(log_density, probe)
-        trusted = (rule.error <= tolerance) & (fault == 0)
-        if not isinstance(trusted, jax.core.Tracer) and not trusted:
+    def _integrate(self, apply: Callable[[Rule, Integrand, float], Any], integrand: Integrand, tolerance: float) -> Any:
+        """The rule is found and applied in two compiled steps, so that a derivative need not compile the first."""
+        (rule, fault), tolerance = self._search(integrand), min(tolerance, HUGE)  # a fault's error is infinite
+        if not is_traced(rule.error) and not float(rule.error) <= tolerance:
             cause = _CAUSES.get(Fault(int(fault))) or (
                 f"the estimated relative error is {rule.error:.1e}, above the tolerance of {tolerance:.1e}. "
                 "Rounding in log_density, a pole or a very heavy tail can cause this. If that accuracy will "
                 "do, pass a larger tolerance."
             )
             raise InputError(f"Cannot integrate over {self}, because {cause}")
-        return rule, jnp.where(trusted, 1.0, jnp.nan)
+        return apply(rule, integrand, tolerance)
 
     def __repr__(self) -> str:
         if isinstance(self._domain, tuple):
@@ -206,6 +196,25 @@ class Support:
             return "Support.counts"
         interval = f"interval({self._domain.lower}, {self._domain.upper})"
         return "Support." + {Support.real: "real", Support.positive: "positive"}.get(self, interval)
+
+
+@jax.jit
+def _log_integral(rule: Rule, integrand: Integrand, tolerance: float) -> Array:
+    return _trust(rule.error <= tolerance) * logsumexp(rule.log_weights + integrand.evaluate(rule.points)[0])
+
+
+@jax.jit
+def _expectation(rule: Rule, integrand: Integrand, tolerance: float) -> Any:
+    log_densities, values = integrand.evaluate(rule.points)
+    # Centring first keeps the weights' digits when the log-density is large.
+    centred = log_densities - jax.lax.stop_gradient(log_densities.max())
+    masses = _trust(rule.error <= tolerance) * jax.nn.softmax(rule.log_weights + centred)
+    return jax.tree.map(lambda leaf: jnp.tensordot(masses, leaf, 1), values)
+
+
+def _trust(holds: Array) -> Array:
+    """A factor of one, or of NaN, which spoils derivatives too."""
+    return jnp.where(holds, 1.0, jnp.nan)
 
 
 Support.real = Support.interval(-math.inf, math.inf)
