@@ -68,6 +68,17 @@ def test_continuous_updating_reaches_the_minimum_under_each_covariance(cov, opti
     assert_allclose(fit.j_test().statistic, want.fun, rtol=1e-8)
 
 
+def test_nonlinear_conditions_on_a_stream_take_few_reads():
+    data, reads = instruments(20_000), []
+    conditions = lambda p, row: linear_iv({"beta": jnp.sinh(p["beta"])}, row)
+    fit = ml.gmm(conditions, ml.Stream(lambda: reads.append(1) or [data]), THREE)
+    want = IVGMM(data["y"], data["x"][:, [0, 2]], data["x"][:, 1], data["z"][:, 2:], center=True).fit(
+        iter_limit=9, tol=1e-20
+    )
+    assert_allclose(np.sinh(fit.params["beta"]), in_our_order(want.params), rtol=1e-8)
+    assert len(reads) <= 16
+
+
 def test_clustered_weighting_is_a_fixed_point():
     beta = ml.gmm(linear_iv, DATA, THREE, cov=ml.cluster(GROUPS)).params["beta"]
     projection = X.T @ Z @ np.linalg.inv(spread(beta, GROUPS)) @ Z.T

@@ -13,7 +13,7 @@ from mlestat.engine.tracing import Trace, trace
 from mlestat.errors import InputError
 from mlestat.estimators.common import fit_problem
 from mlestat.estimators.gmm import read_weighting
-from mlestat.families.forms import Moments, Natural, Sufficient
+from mlestat.families.forms import Moments, Sufficient
 from mlestat.families.model import Model
 from mlestat.families.pooling import Pooling
 from mlestat.families.problems import FamilyLikelihood, FamilyMoments, FamilyProblem
@@ -87,7 +87,7 @@ class Family(ABC):
         # A finite summary shows that every row is in the support.
         if not rows.is_traced and (by is not None or problem.summary is None):
             model.refuse_outside(function)
-            if pooling is not None and isinstance(model.form, Natural):
+            if pooling is not None and pooling.form.is_users:
                 pooling.refuse_not_finite(function)
         if not rows.is_traced and by is None:
             model.parameters.start = problem.start()  # later searches fall back on it, so it needs the data's scale

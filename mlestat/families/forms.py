@@ -62,17 +62,16 @@ class Sufficient:
     log_base: Formula | None = None
     spread: Formula | None = None
     size: Formula | None = None  # of the kernel's terms, in NumPy, where they can be far larger than their sum
+    walls: Callable[[], tuple[Array, Array]] | None = None  # its integral is finite only if `normals @ eta < offsets`
+
+    @property
+    def is_users(self) -> bool:
+        """Its start must then be sought, and its statistic checked."""
+        return self.start is None
 
     def log_density(self, params: Any, x: Any) -> Array:
         value = self.kernel(params, self.statistic(x))
         return value if self.log_base is None else value + self.log_base(params, x)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Natural(Sufficient):
-    """A user's family in its natural parameters, whose statistic must be checked and whose start must be sought."""
-
-    walls: Callable[[], tuple[Array, Array]] | None  # the integral is finite only where `normals @ eta < offsets`
 
 
 @dataclass(frozen=True)

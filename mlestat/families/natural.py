@@ -17,7 +17,7 @@ from mlestat.engine.tracing import flatten_result, trace
 from mlestat.errors import EstimationError, InputError
 from mlestat.families.arguments import numbers, require_support
 from mlestat.families.family import Family, only_column
-from mlestat.families.forms import Moments, Natural
+from mlestat.families.forms import Moments, Sufficient
 from mlestat.families.model import Model, value_in
 from mlestat.inputs.constraints import Constrained
 from mlestat.inputs.data import Data
@@ -144,8 +144,8 @@ class ExponentialFamily(Family):
         return (rises[:, :-1] / sizes[:, None])[np.isfinite(offsets)], offsets[np.isfinite(offsets)]
 
     @property
-    def _form(self) -> Natural:
-        return Natural(
+    def _form(self) -> Sufficient:
+        return Sufficient(
             statistic=self._statistic,
             kernel=lambda eta, statistic: _product(eta, statistic) - self._log_partition(eta),
             expected=self.mean,

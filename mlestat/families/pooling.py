@@ -13,7 +13,7 @@ from mlestat.engine.rows import RowFunction
 from mlestat.engine.tracing import Trace, flatten_result, trace
 from mlestat.errors import InputError
 from mlestat.estimators.criteria import RowSum
-from mlestat.families.forms import Natural, Sufficient
+from mlestat.families.forms import Sufficient
 from mlestat.families.model import Model, value_in
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout
@@ -68,12 +68,12 @@ class Pooling:
             shares = jnp.ones(data.rows) * data.factors / data.nobs
             mean = values[0] + shares @ (values - values[0])
             covariance = ((values - mean).T * shares) @ (values - mean) if form.spread else None
-        elif form.spread or isinstance(form, Natural) or data.is_streamed:
+        elif form.spread or form.is_users or data.is_streamed:
             scatter, squared = reduction.scatters(features)
             if not scatter.is_finite:
                 return None
             mean, covariance = scatter.mean, scatter.covariance if form.spread else None
-            if isinstance(form, Natural) and (scatter.head(size).cancels or abs(mean[size:].sum()) > LARGEST_TERMS):
+            if form.is_users and (scatter.head(size).cancels or abs(mean[size:].sum()) > LARGEST_TERMS):
                 raise InputError(reduction.CANCELLATION)
             squared = scatter if data.is_streamed and data.weights is None else squared
             squared = None if not squared or form.spread or scatter.head(size).cancels else squared.head(size)
@@ -108,7 +108,7 @@ class Pooling:
             return 1 + self.form.size(parameters.unflatten(natural), summary.mean)
 
         row = replace(_row(summary), is_traced=is_traced).with_factors(namespace(nobs).full(1, nobs, float), None)
-        return PooledSum(RowFunction(self.pooled, row), summary.base, size)
+        return PooledSum(RowFunction(self.pooled, row), summary.base, size, self.form.walls is not None)
 
     def stand_in(self, scatter: reduction.Scatter) -> RowFunction:
         """The kernel on a few rows, whose scores have the same scatter as those of all."""
@@ -121,6 +121,7 @@ class PooledSum(RowSum):
 
     base: Array
     size: Callable[[Array], Array]  # of the terms of a row's log-density
+    has_own_walls: bool
 
     def evaluate(self, natural: Array) -> Evaluation:
         return self._completed(super().evaluate(natural), natural)
@@ -130,6 +131,10 @@ class PooledSum(RowSum):
 
     def value(self, natural: Array) -> Array:
         return super().value(natural) + self.rows * self.base
+
+    def with_barrier(self, weight: float) -> RowSum | None:  # type: ignore[override]
+        """The engine would take each node of a quadrature for an edge."""
+        return None if self.has_own_walls else super().with_barrier(weight)
 
     def _completed(self, own: Evaluation, natural: Array) -> Evaluation:
         magnitude = own.magnitude + self.rows * self.size(natural)

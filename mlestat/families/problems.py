@@ -18,7 +18,7 @@ from mlestat.estimators.conditions import MomentProblem, blame_all
 from mlestat.estimators.criteria import RowSum
 from mlestat.estimators.likelihood import Likelihood
 from mlestat.families.densities import fisher_information
-from mlestat.families.forms import Natural, Plain
+from mlestat.families.forms import Plain, Sufficient
 from mlestat.families.model import Model
 from mlestat.families.partition import Walled, first_valid, follow_walls
 from mlestat.families.pooling import LARGEST_TERMS, PooledSum, Pooling, Summary
@@ -85,7 +85,14 @@ class FamilyProblem(Problem):
 
     def prepare(self, start: Array, strategy: Strategy | None) -> tuple[Any, Array] | None:
         form, must_match = self.own.form, self.has_likelihood or not self.parameters.held.any()
-        if isinstance(form, Natural) and form.walls and must_match and strategy is None and start.size and self.pooled:
+        if (
+            isinstance(form, Sufficient)
+            and form.walls
+            and must_match
+            and strategy is None
+            and start.size
+            and self.pooled
+        ):
             start, walled = follow_walls(Objective(self.pooled, self.parameters), start, form.walls)
             if walled is not None:
                 return walled, start

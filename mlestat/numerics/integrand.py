@@ -38,7 +38,7 @@ class Integrand:
     def __call__(self, points: Array) -> tuple[Array, Array]:
         """The log-density at each point, with NaN read as no mass, and a row of factors for each."""
         log_density, probe = self.evaluate(points)
-        factors = [leaf.reshape(len(points), -1) for leaf in jax.tree.leaves([jnp.ones(len(points)), probe])]
+        factors = [jax.vmap(jnp.ravel)(leaf) for leaf in jax.tree.leaves([jnp.ones(len(points)), probe])]
         return jnp.where(jnp.isnan(log_density), -jnp.inf, jnp.minimum(log_density, HUGE)), jnp.hstack(factors)
 
 

@@ -13,7 +13,7 @@ from jax.scipy.special import logsumexp
 
 from mlestat.errors import InputError
 from mlestat.numerics.arrays import Array, is_traced, namespace
-from mlestat.numerics.integrand import HUGE, Integrand, capture
+from mlestat.numerics.integrand import Integrand, capture
 from mlestat.numerics.panels import FARTHEST, Continuum, Counts
 from mlestat.numerics.quadrature import Fault, Rule, adaptive_rule, finite_rule
 from mlestat.precision import require_float64
@@ -179,8 +179,8 @@ class Support:
 
     def _integrate(self, apply: Callable[[Rule, Integrand, float], Any], integrand: Integrand, tolerance: float) -> Any:
         """The rule is found and applied in two compiled steps, so that a derivative need not compile the first."""
-        (rule, fault), tolerance = self._search(integrand), min(tolerance, HUGE)  # a fault's error is infinite
-        if not is_traced(rule.error) and not float(rule.error) <= tolerance:
+        rule, fault = self._search(integrand)
+        if not is_traced(rule.error, tolerance) and (int(fault) or not float(rule.error) <= tolerance):
             cause = _CAUSES.get(Fault(int(fault))) or (
                 f"the estimated relative error is {rule.error:.1e}, above the tolerance of {tolerance:.1e}. "
                 "Rounding in log_density, a pole or a very heavy tail can cause this. If that accuracy will "
@@ -200,7 +200,7 @@ class Support:
 
 @jax.jit
 def _log_integral(rule: Rule, integrand: Integrand, tolerance: float) -> Array:
-    return _trust(rule.error <= tolerance) * logsumexp(rule.log_weights + integrand.evaluate(rule.points)[0])
+    return _trust(rule, tolerance) * logsumexp(rule.log_weights + integrand.evaluate(rule.points)[0])
 
 
 @jax.jit
@@ -208,13 +208,13 @@ def _expectation(rule: Rule, integrand: Integrand, tolerance: float) -> Any:
     log_densities, values = integrand.evaluate(rule.points)
     # Centring first keeps the weights' digits when the log-density is large.
     centred = log_densities - jax.lax.stop_gradient(log_densities.max())
-    masses = _trust(rule.error <= tolerance) * jax.nn.softmax(rule.log_weights + centred)
+    masses = _trust(rule, tolerance) * jax.nn.softmax(rule.log_weights + centred)
     return jax.tree.map(lambda leaf: jnp.tensordot(masses, leaf, 1), values)
 
 
-def _trust(holds: Array) -> Array:
+def _trust(rule: Rule, tolerance: float) -> Array:
     """A factor of one, or of NaN, which spoils derivatives too."""
-    return jnp.where(holds, 1.0, jnp.nan)
+    return jnp.where(jnp.isfinite(rule.error) & (rule.error <= tolerance), 1.0, jnp.nan)
 
 
 Support.real = Support.interval(-math.inf, math.inf)
