@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlestat.engine.devices import Region, divide, is_card, room_on
-from mlestat.inputs.columns import copy_rows, take_rows
 from mlestat.inputs.data import Data
+from mlestat.inputs.scans import copy_rows, take_rows
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.memory import ALIGNMENT, aligned_empty, aligned_window, mapped_file, release_pages
 from mlestat.numerics.threads import WORKERS, parallel_map

@@ -11,14 +11,11 @@ import numpy as np
 
 from mlestat.errors import InputError
 from mlestat.inputs import tables
+from mlestat.inputs.scans import checksum, take_rows
 from mlestat.inputs.shards import own_rows
 from mlestat.inputs.trees import Outline, flatten
 from mlestat.numerics.arrays import Array, is_traced
-from mlestat.numerics.memory import mapped_file, release_pages
-from mlestat.numerics.threads import parallel_map
 
-_SCAN_ELEMENTS = 1 << 20
-_RUN = 2 + np.sin(np.arange(2048) ** 1.5)
 _CONVERT = "Convert it: text to indicator columns or to a categorical column, dates to days or years."
 _RAGGED = "has rows that differ in length. Pad them, and add a mask column."
 
@@ -45,13 +42,13 @@ class Column:
 
     @cached_property
     def checksum(self) -> np.ndarray:
-        """Taken when the column is first used. It is finite only if every value is."""
-        return _checksum(self.values)
+        """Taken when the column is first used."""
+        return checksum(self.values)
 
     def has_changed(self) -> bool:
         if "checksum" not in vars(self) or not isinstance(self.values, np.ndarray):
             return False
-        return not np.array_equal(_checksum(self.values), self.checksum, equal_nan=True)
+        return not np.array_equal(checksum(self.values), self.checksum, equal_nan=True)
 
     def not_numeric(self) -> InputError:
         if self.is_coded:
@@ -63,18 +60,6 @@ class Column:
 
     def describe_flaw(self) -> str:
         return self.flaw or f"holds {_describe_type(self.source.dtype)}, where real numbers are needed. {_CONVERT}"
-
-    def rows_where(self, test: Callable[[Array], Array]) -> np.ndarray:
-        """The rows in which any entry meets a test, found without a large copy."""
-        values = self.values
-        step = _scan_rows(values) if isinstance(values, np.ndarray) else len(values)
-
-        def scan(start: int) -> np.ndarray:
-            found = test(values[start : start + step]).any(axis=tuple(range(1, values.ndim)))
-            release_pages(values)
-            return np.asarray(found)
-
-        return np.concatenate([scan(start) for start in range(0, len(values), step)])
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         return take_rows(self.values, rows) if isinstance(self.values, np.ndarray) else np.asarray(self.values[rows])
@@ -88,31 +73,6 @@ class Column:
         if labels.dtype == object:
             return labels, missing | [m or label is None or label != label for label, m in zip(labels, missing)]
         return labels, missing | (labels != labels)
-
-
-def take_rows(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`take` is several times quicker than indexing, but would first copy an array that is not contiguous."""
-    if len(rows) > 1 and np.ptp(rows) * (values.size // len(values)) > 4 * _SCAN_ELEMENTS and mapped_file(values):
-        return np.concatenate([take_rows(values, half) for half in np.array_split(rows, 2)])
-    if values.flags.c_contiguous:
-        taken = values.take(rows, axis=0)
-    else:
-        taken = values.T.take(rows, axis=-1).T if values.flags.f_contiguous else values[rows]
-    release_pages(values)
-    return taken
-
-
-def copy_rows(values: np.ndarray, rows: slice | np.ndarray, target: np.ndarray) -> None:
-    """`target[...] = values[rows]`, without a copy in between where NumPy allows that."""
-    if isinstance(rows, slice):
-        target[...] = values[rows]
-    elif values.dtype != target.dtype or not values.flags.forc or mapped_file(values):
-        target[...] = take_rows(values, rows)
-    elif values.flags.c_contiguous:
-        values.take(rows, 0, target, "clip")
-    else:
-        for entry in np.ndindex(values.shape[1:]):
-            values[:, *entry].take(rows, 0, target[:, *entry], "clip")
 
 
 def read_columns(data: Any, may_be_empty: bool = False) -> tuple[Outline, list[Column]]:
@@ -251,31 +211,3 @@ def _describe_type(dtype: Any) -> str:
     kind = getattr(dtype, "kind", None) or {"String": "U"}.get(str(dtype), "")
     words = {"U": "text", "S": "text", "T": "text", "O": "text or other Python objects"}
     return words.get(kind, f"{dtype} values")
-
-
-def _scan_rows(values: np.ndarray) -> int:
-    return max(_SCAN_ELEMENTS * len(values) // max(values.size, 1), 1)
-
-
-def _checksum(values: Array) -> np.ndarray:
-    """Sums of short runs, weighted by position so that a shuffle shows: one read, and no large copy."""
-    if not isinstance(values, np.ndarray):
-        return np.asarray(values.sum())
-    if values.flags.forc:
-        values = values.ravel("K")
-    step = _scan_rows(values)
-
-    def weigh(flat: np.ndarray) -> np.ndarray:
-        whole = flat.size - flat.size % _RUN.size
-        return np.append(np.vecdot(flat[:whole].reshape(-1, _RUN.size), _RUN), flat[whole:] @ _RUN[: flat.size - whole])
-
-    def scan(start: int) -> np.ndarray:
-        flat = values[start : start + step].ravel().astype(float, copy=False)
-        with np.errstate(all="ignore"):
-            sums = weigh(flat)
-            # Missing values may be dropped, and must not hide a change in the others.
-            sums = sums if np.isfinite(sums).all() else np.append(weigh(np.nan_to_num(flat)), np.nan)
-        release_pages(values)
-        return sums
-
-    return np.concatenate([[], *parallel_map(scan, range(0, len(values), step))])

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,6 +12,7 @@ from mlestat.errors import InputError
 from mlestat.inputs.columns import Column, read_column, read_columns
 from mlestat.inputs.design import Design
 from mlestat.inputs.layout import listing, suggest
+from mlestat.inputs.scans import rows_where
 from mlestat.inputs.trees import Outline
 from mlestat.numerics.arrays import Array, is_traced, namespace, under_transformation
 
@@ -226,14 +226,12 @@ class Data:
 
     def _absent(self, column: Column, missing: str) -> np.ndarray | None:
         """The rows in which a column is NaN, if there are any and they may be dropped."""
-        values = column.values
-        with jax.ensure_compile_time_eval():
-            return None if np.isfinite(column.checksum).all() else self._find_absent(column, values, missing)
-
-    def _find_absent(self, column: Column, values: Array, missing: str) -> np.ndarray | None:
+        if np.isfinite(column.checksum).all():
+            return None
         if self.design is not None:
             self.design.require_finite(column, missing, self.describe_rows)
-        infinite, absent = (column.rows_where(test) for test in (namespace(values).isinf, namespace(values).isnan))
+        xp = namespace(column.values)
+        infinite, absent = (rows_where(column.values, test) for test in (xp.isinf, xp.isnan))
         if infinite.any():
             raise InputError(
                 f"Column {column.name!r} is infinite in {self.describe_rows(infinite)}. Correct those values. "
