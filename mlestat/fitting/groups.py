@@ -12,8 +12,8 @@ from mlestat.errors import InputError
 from mlestat.fitting.batch import Members
 from mlestat.fitting.problem import Problem
 from mlestat.fitting.slabs import Rows
-from mlestat.inputs.columns import take_rows
 from mlestat.inputs.labels import encode, read_labels
+from mlestat.inputs.scans import take_rows
 from mlestat.numerics.arrays import Array
 
 _FEW_ROWS = 200_000  # to waste on filling, rather than compile another size

@@ -15,7 +15,7 @@ from mlestat.errors import InputError
 from mlestat.inputs.data import Data
 from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import Array, namespace
-from mlestat.solver.newton import Strategy
+from mlestat.solver.newton import Strategy, decompose
 from mlestat.solver.objective import Criterion, Objective
 from mlestat.solver.outcome import Cause, Outcome
 
@@ -92,7 +92,11 @@ class Problem(ABC):
         return self
 
     def information(self, natural: Array, directions: Array) -> Array:
-        """The curvature along the columns of `directions`."""
+        """The curvature along the columns of `directions`. The slower way is needed only if it is near singular."""
+        held, free = self.parameters.held, self.parameters.free_directions()
+        hessian = np.where(held | held[:, None], 0, self.criterion.evaluate(natural).hessian)
+        if np.isfinite(hessian).all() and decompose(free.T @ hessian @ free).eigenvalues[0] > 1e-6:
+            return -directions.T @ hessian @ directions
         return -self.criterion.along(natural, directions).hessian
 
     def updated_criterion(self, covariance: Covariance) -> tuple[Criterion, int]:
