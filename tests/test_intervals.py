@@ -165,3 +165,15 @@ def test_profile_and_wald_intervals_cover():
     for method in ("wald", "profile"):
         low, high = fits.confint(method=method).T
         assert np.mean((low < 0.5) & (high > 0.5)) == pytest.approx(0.95, abs=0.025)
+
+
+def test_limits_that_are_sought_together_have_the_right_drop():
+    random = np.random.default_rng(0)
+    x = np.column_stack([np.ones(10_000), random.normal(size=(10_000, 3)), np.arange(10_000) < 4])
+    y = random.poisson(np.exp(0.3 * x.sum(axis=1)))
+    init = {"beta": ml.bounded(np.zeros(5), -10, 10)}
+    fit, best = ml.mle(poisson, {"x": x, "y": y}, init), sm.Poisson(y, x).fit(disp=0).llf
+    for j, ends in enumerate(fit.confint(method="profile")["beta"]):
+        drops = [best - sm.Poisson(y, np.delete(x, j, 1), offset=end * x[:, j]).fit(disp=0).llf for end in ends]
+        assert_allclose(drops, 3.841458821 / 2, rtol=1e-5)
+        assert ends[0] < fit.params["beta"][j] < ends[1]

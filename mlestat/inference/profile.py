@@ -10,12 +10,12 @@ from numpy.linalg import norm
 from mlestat.engine.sums import VectorSum
 from mlestat.errors import EstimationError, InputError
 from mlestat.fitting.problem import Solution
-from mlestat.inference.restraint import Combinations, Element, Quantities, Restrained, drop_from, refit
+from mlestat.inference.aiming import STRIDE, aim
+from mlestat.inference.restraint import Combinations, Element, Quantities, Restrained, refit
 from mlestat.inputs.transforms import Interval
-from mlestat.numerics.matrices import inverse_root
 from mlestat.solver.outcome import Cause
 
-_STRIDE = 4.0  # on a log scale; a longer one may land in rounding
+_SIDES = -1.0, 1.0
 _STIFF = 1e4  # over the squared width of a step
 
 
@@ -37,8 +37,10 @@ class Profile:
     name: str
     open_side: float = 0.0  # where the estimate has already run to the end of its range
 
-    def limits(self, critical: float) -> np.ndarray:
-        ends = np.array([self._limit(side, critical) for side in (-1.0, 1.0)])
+    def limits(self, critical: float, aimed: np.ndarray | None = None) -> np.ndarray:
+        """`aimed` has the ends that `aim` found, if it has been asked."""
+        aimed = _aimed([self], critical)[0] if aimed is None else aimed
+        ends = np.array([self._walk(side, critical) if np.isnan(end) else end for side, end in zip(_SIDES, aimed)])
         return np.where(np.isinf(ends), [self.scale.lower[0], self.scale.upper[0]], self.scale.expand(ends)[0])
 
     def drops(self, values: Sequence[float]) -> np.ndarray:
@@ -56,45 +58,12 @@ class Profile:
     def _is_regular(self) -> bool:
         return self.solution.outcome.cause is Cause.REGULAR
 
-    def _limit(self, side: float, critical: float) -> float:
-        if side == self.open_side:
-            return side * np.inf
-        direct = self._aim(side, critical) if self._is_regular else None
-        return self._walk(side, critical) if direct is None else direct
-
-    def _aim(self, side: float, critical: float) -> float | None:
-        """Jump to where the local quadratic model has its limit (Venzon and Moolgavkar), for as long as that works."""
-        outcome, objective = self.solution.outcome, self.solution.problem.objective
-        parameters, point, root = objective.parameters, outcome.point, outcome.root
-        excess, gradient, before, drift = critical**2, np.zeros(point.size), np.inf, np.inf
-        value, (row,) = self.quantity.first(parameters.natural(point))
-        direction = row @ parameters.jacobian(point)
-        for _ in range(10):
-            slope, pull = gradient @ root, direction @ root
-            force = side * np.sqrt((excess + slope @ slope) / (pull @ pull))
-            step = slope + force * pull
-            if not step @ step < before:
-                return None
-            # The model errs by the cube of the step, times the change of curvature over the last one.
-            if step @ step < 4e-3 * critical**2 and drift * (step @ step) ** 1.5 < 4e-6 * critical**2:
-                return float(value[0] + pull @ step)
-            point, before = point + root @ step, step @ step
-            if np.abs((point - outcome.point) * parameters.logarithmic).max() > _STRIDE:
-                return None
-            natural, found = parameters.natural(point), objective.evaluate(point)
-            if not found.is_finite:
-                return None
-            excess, gradient = critical**2 - 2 * drop_from(self.solution, found.value, natural), found.gradient
-            value, (row,) = self.quantity.first(natural)
-            direction, bending = parameters.pull_back(point, row, self.quantity.second(natural, np.ones(1)))
-            change = inverse_root(-root.T @ (found.hessian + force * bending) @ root)
-            root, drift = root @ change, norm(change - np.eye(len(change)))
-        return None
-
     def _walk(self, side: float, critical: float) -> float:
         """Step outwards until the limit is passed, or the profile has levelled off. Further out lies rounding."""
+        if side == self.open_side:
+            return side * np.inf
         near, step, level = self._origin(), self._width(), 0
-        least, most = step * 1e-9, _STRIDE if self.scale.logarithmic[0] else np.inf
+        least, most = step * 1e-9, STRIDE if self.scale.logarithmic[0] else np.inf
         if self.open_side:
             parameters = self.solution.problem.parameters
             inland = self.quantity.first(parameters.natural(parameters.away_from_edges(near.point)))[0][0]
@@ -172,6 +141,18 @@ class Profile:
             f"The profile of {self.name} could not be followed beyond {reached:.6g}, where the other parameters "
             "cannot be refitted. Constrain them to where the model is valid, or use a bootstrap."
         )
+
+
+def all_limits(chosen: Sequence[Profile], critical: float) -> list[np.ndarray]:
+    """Of profiles of one solution. That is quicker than asking each."""
+    return [own.limits(critical, aimed) for own, aimed in zip(chosen, _aimed(chosen, critical))]
+
+
+def _aimed(chosen: Sequence[Profile], critical: float) -> np.ndarray:
+    if not (chosen and chosen[0]._is_regular):
+        return np.full((len(chosen), 2), np.nan)
+    quantities = [own.quantity for own in chosen for _ in _SIDES]
+    return aim(chosen[0].solution, quantities, np.tile(_SIDES, len(chosen)), critical).reshape(-1, 2)
 
 
 def _beside(solution: Solution, distance: float) -> np.ndarray:

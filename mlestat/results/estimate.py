@@ -224,7 +224,8 @@ class Estimate:
         self._require_single("A profile")
         with self._solution("A profile").problem.revisited():
             profiles, chosen = self._profiles(), np.arange(self._vector.size)[positions]
-            return np.array([own.limits(critical) if (own := profiles[i]) else self._vector[[i, i]] for i in chosen])
+            found = iter(profile.all_limits([own for i in chosen if (own := profiles[i])], critical))
+            return np.array([next(found) if profiles[i] else self._vector[[i, i]] for i in chosen])
 
     def _transformed(self, quantity: VectorSum, title: str = "Delta method") -> "Estimate":
         with np.errstate(all="ignore"):
