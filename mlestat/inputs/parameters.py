@@ -122,7 +122,7 @@ class Parameters:
 
     def free_directions(self) -> np.ndarray:
         """A basis of the directions in which the natural values can move."""
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             return np.asarray(self.jacobian(np.zeros(self.size)))
 
     def coordinates_of(self, start: Any) -> np.ndarray:
@@ -217,7 +217,7 @@ class Parameters:
         for transform, elements, _ in self._groups:
             unheld = type(transform)((False,) * transform.size)
             origin = np.zeros(unheld.logarithmic().size)
-            with jax.ensure_compile_time_eval():
+            with jax.core.eval_context():
                 jacobian = np.asarray(unheld.derivatives(origin, *np.zeros((2, transform.size)))[0])
             projection[np.ix_(elements, elements)] = jacobian @ np.linalg.pinv(jacobian)
         return projection

@@ -47,14 +47,14 @@ def rows_where(values: Array, test: Callable[[Array], Array]) -> np.ndarray:
         release_pages(values)
         return np.asarray(found)
 
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return np.concatenate([scan(start) for start in range(0, len(values), step)])
 
 
 def checksum(values: Array) -> np.ndarray:
     """Sums of short runs, weighted by position so that a shuffle shows. It is finite only if every value is."""
     if not isinstance(values, np.ndarray):
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             return np.asarray(values.sum())
     if values.flags.forc:
         values = values.ravel("K")
