@@ -1,64 +1,16 @@
-"""What is computed on one block of rows. Each kernel is a pure function, compiled by its `Program`."""
+"""What is computed on one tile of rows. Each kernel is a pure function, compiled by its `Program`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from mlestat.engine.graph import Graph, Node, derive, evaluate, split
-from mlestat.engine.structure import Term, find_structure
+from mlestat.engine.graph import Node, derive
+from mlestat.engine.lifted import Lifted
+from mlestat.engine.tile import MIXED, Rows
 from mlestat.numerics.arrays import Array
-
-_MOST_PRODUCTS = 1 << 23
-_once = jax.lax.optimization_barrier  # or XLA computes a value again for each use, or in a slower layout
-
-
-class Mode(NamedTuple):
-    """How first and second derivatives are taken. A while loop allows only forward mode, `custom_vjp` only reverse."""
-
-    first: str
-    second: str
-
-    def jacobian(self, function: Callable[[Any], Any], has_aux: bool = False) -> Callable[[Any], Any]:
-        return (jax.jacrev if self.first == "reverse" else jax.jacfwd)(function, has_aux=has_aux)
-
-    def along(self, gradient: Callable[[Array], Any], point: Array, directions: Array) -> tuple[Array, Array, Any]:
-        """A gradient, the Hessian times each row of `directions`, and the gradient's auxiliary result."""
-        if self.second == "forward":
-            push = lambda direction: jax.jvp(gradient, (point,), (direction,), has_aux=True)
-            return jax.vmap(push, out_axes=(None, 0, None))(directions)
-        value, pull, extra = jax.vjp(gradient, point, has_aux=True)
-        return value, jax.vmap(pull)(directions)[0], extra
-
-
-MIXED, FORWARD, REVERSE = Mode("reverse", "forward"), Mode("forward", "forward"), Mode("reverse", "reverse")
-
-
-class Rows(NamedTuple):
-    """A function on one block. Rows that only fill the block up have a weight of zero."""
-
-    graph: Graph
-    mode: Mode
-    constants: Sequence[Array]
-    columns: Sequence[Array]
-    frequencies: Array
-    weights: Array  # frequencies times sampling weights
-    are_shared: bool = False  # by a batch of fits, which differ only in their weights
-
-    def each(self, function: Callable[..., Any], *batched: Any) -> Any:
-        return jax.vmap(function, axis_size=self.weights.size)(self.columns, *batched)
-
-    def at(self, parameters: Array, row: Sequence[Array], known: dict[Node, Array] | None = None) -> Array:
-        return evaluate([self.graph.output], self.graph.given(self.constants, parameters, row) | (known or {}))[0]
-
-    def totals(self, values: Array) -> tuple[Array, Array]:
-        """The weighted sum; and again, beside the sum of absolute values, which sets the size of rounding errors."""
-        total = self.weights @ values
-        return total, jnp.stack([total, self.weights @ jnp.abs(values)])
 
 
 def values(rows: Rows, parameters: Array) -> Array:
@@ -121,7 +73,7 @@ def hessian(rows: Rows, parameters: Array) -> tuple[Array, Array, Array]:
     """The totals, the gradient and the Hessian."""
     if rows.mode != MIXED:
         return hessian_along(rows, parameters, jnp.eye(parameters.size))
-    lifted = _Lifted(rows, parameters)
+    lifted = Lifted(rows, parameters)
     totals, slope, curvature = lifted.second_derivatives()
     bending = jax.jacfwd(lifted.pull)(parameters, slope)
     return totals, lifted.pull(parameters, slope), lifted.pull_columns(lifted.pull_columns(curvature)) + bending
@@ -132,7 +84,7 @@ def jacobian(rows: Rows, parameters: Array) -> tuple[Array, Array]:
     if rows.mode != MIXED:
         both = lambda at: (total(rows, at).ravel(),) * 2
         return rows.mode.jacobian(both, has_aux=True)(parameters)[::-1]
-    lifted = _Lifted(rows, parameters)
+    lifted = Lifted(rows, parameters)
     sums, slopes = lifted.first_derivatives()
     return sums, lifted.pull_columns(slopes)
 
@@ -153,108 +105,3 @@ def _combine(rows: Rows, multipliers: Array) -> Rows:
     output = derive(lambda values, factors: jnp.sum(values * factors), graph.output, factors, shape=())
     graph = replace(graph, constants=[*graph.constants, factors], output=output)
     return rows._replace(graph=graph, constants=[*rows.constants, multipliers])
-
-
-class _Lifted:
-    """A block seen as a function of its indices' coefficients and its scalars, rather than of the parameters."""
-
-    def __init__(self, rows: Rows, parameters: Array) -> None:
-        self.rows, self.parameters, self.structure = rows, parameters, find_structure(rows.graph)
-        given = partial(rows.graph.given, rows.constants, parameters)
-        self.nodes = [index.node for index in self.structure.indices]
-        self.terms = [index.term for index in self.structure.indices]
-        self.indices = _once(rows.each(lambda row: evaluate(self.nodes, given(row))))
-        self.designs = rows.each(lambda row: evaluate([term.design for term in self.terms], given(row)))
-        if rows.graph.is_guarded:  # in a branch that is used, the value would not be finite either
-            self.designs = [jnp.where(jnp.isfinite(design), design, 0.0) for design in self.designs]
-        self.scalars = evaluate(self.structure.scalars, given())
-
-    def pull(self, parameters: Array, cotangent: Array) -> Array:
-        def lift(parameters: Array) -> Array:
-            lifted = [*(term.coefficients for term in self.terms), *self.structure.scalars]
-            return _flat(evaluate(lifted, self.rows.graph.given(self.rows.constants, parameters)))
-
-        return jax.vjp(lift, parameters)[1](cotangent)[0]
-
-    def pull_columns(self, cotangents: Array) -> Array:
-        return jax.vmap(partial(self.pull, self.parameters), in_axes=1)(cotangents)
-
-    def values(self, indices: list[Array], scalars: list[Array]) -> Array:
-        def one(row: Sequence[Array], own: list[Array]) -> Array:
-            known = dict(zip([*self.nodes, *self.structure.scalars], [*own, *scalars]))
-            return self.rows.at(self.parameters, row, known)
-
-        return self.rows.each(one, indices)
-
-    def moved(self, shift: Array) -> tuple[list[Array], list[Array]]:
-        """Moving an index of all rows at once gives every row's derivative in it, since rows do not interact."""
-        steps = split(shift, [*self.nodes, *self.structure.scalars])
-        moved = [value + step for value, step in zip([*self.indices, *self.scalars], steps)]
-        return moved[: len(self.nodes)], moved[len(self.nodes) :]
-
-    def first_derivatives(self) -> tuple[Array, Array]:
-        weights = self.rows.weights[:, None]
-        weighted = lambda shift: (weights * self.values(*self.moved(shift)).reshape(weights.size, -1),) * 2
-        slopes, each = jax.jacfwd(weighted, has_aux=True)(jnp.zeros(self.structure.directions))
-        parts, start = [], 0
-        for node, term, design in zip(self.nodes, self.terms, self.designs):
-            parts.append(_contract(design, slopes[..., start : start + node.size].swapaxes(0, 1), term))
-            start += node.size
-        return each.sum(axis=0), jnp.vstack([*parts, slopes[..., start:].sum(axis=0).T])
-
-    def second_derivatives(self) -> tuple[Array, Array, Array]:
-        """The totals, the gradient and the Hessian."""
-        terms, designs, count = self.terms, self.designs, self.structure.directions
-        differentiate = jax.grad(lambda *at: self.rows.totals(self.values(*at)), (0, 1), has_aux=True)
-
-        def slopes(shift: Array) -> tuple[tuple[list[Array], Array], Array]:
-            (by_index, by_scalar), totals = differentiate(*self.moved(shift))
-            return (by_index, _flat(by_scalar)), totals
-
-        (by_index, by_scalar), (within, among_scalars), totals = MIXED.along(slopes, jnp.zeros(count), jnp.eye(count))
-        within = _once(within)
-        first_scalar = count - by_scalar.size
-        slope, upper, start, cross = [], {}, 0, _cross_shared if self.rows.are_shared else _cross
-        for j, (node, term, design) in enumerate(zip(self.nodes, terms, designs)):
-            slope.append(_contract(design, by_index[j][None], term)[:, 0])
-            for i in range(j + 1):
-                upper[i, j] = cross(designs[i], within[i][start : start + node.size], design, terms[i], term)
-            upper[j, len(terms)] = _contract(design, within[j][first_scalar:], term)
-            start += node.size
-        upper[len(terms), len(terms)] = among_scalars[first_scalar:]
-        sides = range(len(terms) + 1)
-        curvature = jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in sides] for i in sides])
-        return totals, jnp.concatenate([*slope, by_scalar]), curvature
-
-
-def _flat(parts: Sequence[Array]) -> Array:
-    return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, parts)])
-
-
-def _contract(design: Array, slopes: Array, term: Term) -> Array:
-    """X'G: several sets of per-row slopes in an index, as columns of slopes in its coefficients."""
-    slopes = slopes.reshape(len(slopes), len(design), *term.extent)
-    return jnp.einsum("nbmc,snbmk->bcks", design, slopes).reshape(term.coefficients.size, len(slopes))
-
-
-def _cross(left: Array, curvature: Array, right: Array, left_term: Term, right_term: Term) -> Array:
-    """X'WZ, where W holds each row's second derivatives between two indices."""
-    curvature = curvature.reshape(*right_term.extent, len(left), *left_term.extent)
-    # In (row, batch, m, k) of the left index, then (batch, m, c, k) of the right one.
-    weighted = curvature.transpose(3, 4, 5, 6, 0, 1, 2)[..., None, :] * right[:, None, None, None, ..., None]
-    block = jnp.einsum("nbmc,nbmkBCK->bckBCK", left, weighted.sum(axis=5))
-    return _once(block.reshape(left_term.coefficients.size, right_term.coefficients.size))
-
-
-def _cross_shared(left: Array, curvature: Array, right: Array, left_term: Term, right_term: Term) -> Array:
-    """`_cross` from the rows' outer products, which makes a whole batch of Hessians one matrix product."""
-    if left_term.extent != (1, 1, 1) or right_term.extent != (1, 1, 1) or left.size * right[0].size > _MOST_PRODUCTS:
-        return _cross(left, curvature, right, left_term, right_term)
-    first, second = np.indices((left[0].size, right[0].size)).reshape(2, -1)
-    places = np.arange(first.size)
-    if left is right:
-        pairs = np.minimum(first, second) * right[0].size + np.maximum(first, second)
-        distinct, places = np.unique(pairs, return_inverse=True)
-        first, second = first[distinct], second[distinct]
-    products = left.reshape(len(left), -1)[:, first] * right.reshape(len(right), -1)[:, second]
-    return (curvature.ravel() @ products)[places].reshape(left[0].size, -1)

@@ -9,12 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mlestat.engine import kernels, linearity
-from mlestat.engine.blocks import Block, Cost
+from mlestat.engine import linearity
+from mlestat.engine.blocks import Cost
 from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node, ancestry
 from mlestat.engine.importer import import_graph
 from mlestat.engine.memo import Memo
+from mlestat.engine.pieces import Block
 from mlestat.engine.structure import find_structure
+from mlestat.engine.tile import FORWARD, MIXED, REVERSE, Mode, Rows
 from mlestat.errors import InputError
 from mlestat.numerics import jaxprs
 from mlestat.numerics.arrays import Array
@@ -92,8 +94,8 @@ class Program:
         return graph if self.transform is None else self.transform(graph)
 
     @property
-    def modes(self) -> Sequence[kernels.Mode]:
-        modes = (kernels.MIXED, kernels.FORWARD, kernels.REVERSE)
+    def modes(self) -> Sequence[Mode]:
+        modes = (MIXED, FORWARD, REVERSE)
         return modes[1:] if self.caution == 2 else modes
 
     @cached_property
@@ -147,7 +149,7 @@ class Program:
         errors = []
         for mode in self.modes:
             try:
-                rows = kernels.Rows(self.graph, mode, constants, columns, frequencies, weights, shared)
+                rows = Rows(self.graph, mode, constants, columns, frequencies, weights, shared)
                 return kernel(rows, *arguments)
             except InputError:
                 raise

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlestat.engine import kernels, reduction
-from mlestat.engine.blocks import Block, Blocks
+from mlestat.engine.blocks import Blocks
 from mlestat.engine.devices import current_device
 from mlestat.engine.graph import DATA, Graph, ancestry, evaluate
+from mlestat.engine.pieces import Block
 from mlestat.engine.program import Kernel, Program
 from mlestat.engine.ranges import LOOKUP
 from mlestat.engine.tracing import Trace

@@ -12,6 +12,7 @@ from mlestat.engine.blocks import Blocks, Cost
 from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node, ancestry
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.sums import VectorSum
+from mlestat.engine.tile import REVERSE
 from mlestat.numerics.arrays import Array
 
 
@@ -54,7 +55,7 @@ def without_leaf(function: RowFunction, leaf: int) -> RowFunction | None:
 
 
 def _reverse_jacobian(rows: kernels.Rows, parameters: Array) -> tuple[Array, Array]:
-    return kernels.jacobian(rows._replace(mode=kernels.REVERSE), parameters)
+    return kernels.jacobian(rows._replace(mode=REVERSE), parameters)
 
 
 @cache

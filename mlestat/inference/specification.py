@@ -109,7 +109,7 @@ def _gaps(rows: kernels.Rows, parameters: Array, basis: Array) -> Array:
 
 
 def _gap_slopes(rows: kernels.Rows, parameters: Array, basis: Array) -> Array:
-    differentiate = jax.jacrev if rows.mode == kernels.REVERSE else jax.jacfwd
+    differentiate = jax.jacrev if rows.mode.second == "reverse" else jax.jacfwd
     return differentiate(lambda at: rows.weights @ _gaps(rows, at, basis))(parameters) @ basis
 
 

@@ -1,0 +1,111 @@
+"""A block, which is what one compiled call receives. Within the call, a loop takes it in tiles that fit the cache."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlestat.inputs.scans import copy_rows, take_rows
+from mlestat.numerics.arrays import Array
+from mlestat.numerics.memory import ALIGNMENT, aligned_empty, aligned_window
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Piece:
+    """One column of a block, in whichever form is cheapest to hand over."""
+
+    array: Array
+    form: str = field(metadata={"static": True})  # "rows", "transposed", or "flat"
+    row_shape: tuple[int, ...] = field(metadata={"static": True})
+
+    def tile(self, offset: Array, start: Array, size: int) -> Array:
+        if self.form == "flat":
+            width = math.prod(self.row_shape)
+            return _cut(self.array, offset + start * width, size * width, 0).reshape(size, *self.row_shape)
+        if self.form == "transposed":
+            return _cut(self.array, start, size, self.array.ndim - 1).T
+        return _cut(self.array, offset + start, size, 0)
+
+
+def _cut(array: Array, start: Array, size: int, axis: int) -> Array:
+    return jax.lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Block:
+    """Its shape is fixed, and only the first `count` rows mean anything."""
+
+    columns: list[Piece]
+    frequencies: Piece | None
+    weights: Piece | None
+    positions: Array  # the count of rows, then the offset into each piece
+    size: int = field(metadata={"static": True})
+    tile: int = field(metadata={"static": True})
+
+    def open(self, number: Array) -> tuple[Array, list[Array], Array, Array]:
+        """A tile's first row, columns, frequencies and weights. The last tile overlaps, with weights of zero."""
+        count, *offsets = self.positions
+        start = jnp.maximum(jnp.minimum(number * self.tile, count - self.tile), 0)
+        rows = start + jnp.arange(self.tile)
+        pieces = [*self.columns, self.frequencies, self.weights]
+        *columns, frequencies, weights = (
+            1.0 if piece is None else piece.tile(offset, start, self.tile) for piece, offset in zip(pieces, offsets)
+        )
+        frequencies = jnp.where((rows >= number * self.tile) & (rows < count), frequencies, 0.0)
+        return start, columns, frequencies, frequencies * weights
+
+    def loop(self, body: Callable[[Array, Any], Any], first: Any) -> Any:
+        if self.size == self.tile:
+            return body(0, first)
+        return jax.lax.fori_loop(0, (self.positions[0] + self.tile - 1) // self.tile, body, first)
+
+
+def piece_on_host(column: np.ndarray, rows: slice | np.ndarray, size: int, tile: int) -> tuple[Piece, int, int]:
+    """A piece, the offset of its first row, and the bytes that were copied for it.
+
+    A block with fewer rows than a tile is filled with copies of its last, so it holds only real rows.
+    """
+    shape, dtype, width = column.shape[1:], _native(column), math.prod(column.shape[1:])
+    count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+    length = (size * width // ALIGNMENT + 2) * ALIGNMENT  # whole cache lines, with room for an offset
+    is_plain = dtype == column.dtype and column.flags.c_contiguous and column.flags.aligned
+    if is_plain and isinstance(rows, slice) and count >= tile and column.size >= length:
+        window, offset = aligned_window(column.reshape(-1), rows.start * width, length)
+        return Piece(window, "flat", shape), offset, 0
+    buffer = aligned_empty(length, dtype)
+    used = buffer[: size * width]
+    if _is_transposed(column):
+        piece = Piece(used.reshape(*shape[::-1], size), "transposed", shape)
+        target = piece.array.T
+    else:
+        piece, target = Piece(buffer, "flat", shape), used.reshape(size, *shape)
+    copy_rows(column, rows, target[:count])
+    target[count:tile] = target[count - 1]
+    return piece, 0, target[:count].nbytes
+
+
+def piece_for_card(column: Array, rows: slice | np.ndarray, tile: int) -> tuple[Piece, int, int]:
+    """The same for a card, where a block is one tile."""
+    shape, is_there = column.shape[1:], not isinstance(column, np.ndarray)
+    if not isinstance(rows, slice) or rows.stop - rows.start < tile:
+        rows = np.r_[rows].take(np.arange(tile), mode="clip")
+    if is_there:
+        array, offset = (column, rows.start) if isinstance(rows, slice) else (column[rows], 0)
+        return Piece(array, "rows", shape), offset, 0 if array is column else array.nbytes
+    part, transposed = column[rows] if isinstance(rows, slice) else take_rows(column, rows), _is_transposed(column)
+    array = np.ascontiguousarray(part.T if transposed else part, _native(column))
+    return Piece(array, "transposed" if transposed else "rows", shape), 0, array.nbytes
+
+
+def _native(column: np.ndarray) -> np.dtype:
+    return column.dtype if column.dtype.isnative and column.dtype.char != "g" else np.dtype(float)
+
+
+def _is_transposed(column: np.ndarray) -> bool:
+    return column.ndim > 1 and abs(column.strides[0]) < abs(column.strides[-1]) and column.shape[-1] > 1

@@ -1,0 +1,54 @@
+"""A function on one tile of rows, as a kernel receives it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mlestat.engine.graph import Graph, Node, evaluate
+from mlestat.numerics.arrays import Array
+
+
+class Mode(NamedTuple):
+    """How first and second derivatives are taken. A while loop allows only forward mode, `custom_vjp` only reverse."""
+
+    first: str
+    second: str
+
+    def jacobian(self, function: Callable[[Any], Any], has_aux: bool = False) -> Callable[[Any], Any]:
+        return (jax.jacrev if self.first == "reverse" else jax.jacfwd)(function, has_aux=has_aux)
+
+    def along(self, gradient: Callable[[Array], Any], point: Array, directions: Array) -> tuple[Array, Array, Any]:
+        """A gradient, the Hessian times each row of `directions`, and the gradient's auxiliary result."""
+        if self.second == "forward":
+            push = lambda direction: jax.jvp(gradient, (point,), (direction,), has_aux=True)
+            return jax.vmap(push, out_axes=(None, 0, None))(directions)
+        value, pull, extra = jax.vjp(gradient, point, has_aux=True)
+        return value, jax.vmap(pull)(directions)[0], extra
+
+
+MIXED, FORWARD, REVERSE = Mode("reverse", "forward"), Mode("forward", "forward"), Mode("reverse", "reverse")
+
+
+class Rows(NamedTuple):
+    """A function on one tile. Rows that only fill the tile up have a weight of zero."""
+
+    graph: Graph
+    mode: Mode
+    constants: Sequence[Array]
+    columns: Sequence[Array]
+    frequencies: Array
+    weights: Array  # frequencies times sampling weights
+    are_shared: bool = False  # by a batch of fits, which differ only in their weights
+
+    def each(self, function: Callable[..., Any], *batched: Any) -> Any:
+        return jax.vmap(function, axis_size=self.weights.size)(self.columns, *batched)
+
+    def at(self, parameters: Array, row: Sequence[Array], known: dict[Node, Array] | None = None) -> Array:
+        return evaluate([self.graph.output], self.graph.given(self.constants, parameters, row) | (known or {}))[0]
+
+    def totals(self, values: Array) -> tuple[Array, Array]:
+        """The weighted sum; and again, beside the sum of absolute values, which sets the size of rounding errors."""
+        total = self.weights @ values
+        return total, jnp.stack([total, self.weights @ jnp.abs(values)])
