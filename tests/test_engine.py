@@ -362,3 +362,13 @@ def test_betaln_is_right_at_equal_shapes():
     psi, trigamma = scipy.special.digamma([3, 6]), scipy.special.polygamma(1, [3, 6])
     expected = scipy.special.betaln(3, 3), np.full(2, psi[0] - psi[1]), trigamma[0] * np.eye(2) - trigamma[1]
     assert_same(found, [3 * part for part in expected], 1e-12)
+
+
+@pytest.mark.parametrize("amplitude", [0.04, 0.3])
+def test_a_subsample_does_not_lead_away_from_a_weak_signal(amplitude):
+    wave = lambda p, t: p[0] * jnp.sin(p[2] * t) + p[1] * jnp.cos(p[2] * t)
+    times, start = np.linspace(-500, 500, 100_000), np.array([amplitude, 0, 2])
+    for seed in range(15, 25):
+        heights = 0.04 * np.sin(2 * times) + np.random.default_rng(seed).normal(size=times.size)
+        fit = ml.mle(lambda p, row: -((row[1] - wave(p, row[0])) ** 2) / 2, (times, heights), start)
+        assert abs(fit.params[2] - 2) < 4 * np.sqrt(2 / times.size) / (0.04 * times.std())  # the Cramér-Rao bound

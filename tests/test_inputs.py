@@ -343,6 +343,9 @@ LOOKUPS = {
     "picks a parameter": lambda b, g: b[jnp.asarray(TABLE)[g]],
     "enters as a number": lambda b, g: b[0] + b[1] * jnp.asarray(TABLE)[g],
     "is a mask": lambda b, g: jnp.where(jnp.asarray(TABLE > 0)[g], b[0], b[1]),
+    "is compared": lambda b, g: jnp.where(jnp.asarray(1.0 * TABLE)[g] > 0.5, b[0], b[1]),
+    "is cast": lambda b, g: b[jnp.asarray(1.0 * TABLE)[g].astype(int)],
+    "is in a branch": lambda b, g: jax.lax.cond(g > 0, lambda: b[jnp.asarray(TABLE)[g]], lambda: b[1]),
     "is one of several": lambda b, g: b[jnp.asarray(TABLE)[jnp.stack([g, 0 * g])]] @ jnp.array([1, 0.0]),
 }
 
@@ -350,10 +353,26 @@ LOOKUPS = {
 @pytest.mark.parametrize("use", LOOKUPS)
 def test_an_index_beyond_integers_is_refused_unless_its_branch_is_unused(use):
     data, squares = {"y": Y, "g": GROUP}, lambda mean: lambda b, row: -((row["y"] - mean(b, row["g"])) ** 2)
-    with pytest.raises(ml.InputError, match=r"from column 'g' is outside an array of shape \(2,\)"):
+    with pytest.raises(ml.InputError, match="is NaN in" if "branch" in use else "column 'g' is outside an array"):
         ml.mle(squares(LOOKUPS[use]), data, np.zeros(2))
     fit = ml.mle(squares(lambda b, g: jnp.where(g < 2, LOOKUPS[use](b, g), 0)), data, np.zeros(2))
     assert_allclose([LOOKUPS[use](jnp.asarray(fit.params), g) for g in (0, 1)], [Y[g == GROUP].mean() for g in (0, 1)])
+
+
+def test_padding_that_is_masked_may_lie_outside_a_table():
+    table, padded = jnp.asarray(TABLE), np.column_stack([GROUP % 2, np.full(GROUP.size, 2)])
+    for mean in (
+        lambda b, g: jnp.where(g < 2, b[table[g]], 0).sum(),
+        lambda b, g: jnp.where(((g < 2) & (table > 0)[g]).any(), b[1], b[0]),
+    ):
+        fit = ml.mle(lambda b, row, mean=mean: -((row[0] - mean(b, row[1])) ** 2), (Y, padded), np.zeros(2))
+        assert_allclose(fit.params, [Y[GROUP % 2 == 1].mean(), Y[GROUP % 2 == 0].mean()])
+
+
+@pytest.mark.parametrize("pick", [lambda b, g: b[g].sum(), lambda b, g: b[g[1]], lambda b, g: jnp.take(b, g[1])])
+def test_a_negative_code_picks_no_parameter_however_it_is_spelt(pick):
+    with pytest.raises(ml.InputError, match=r"index .*-1.* is outside an array"):
+        ml.mle(lambda b, row: -((row[0] - pick(b, row[1])) ** 2), (Y, np.c_[GROUP % 2, GROUP - 1]), np.zeros(2))
 
 
 def test_32_bit_mode_is_refused():

@@ -291,6 +291,12 @@ def test_errors_name_rows_in_the_numbering_of_the_stream():
         fit_logit(stream(changed("town", 4321, None)), cov=ml.cluster("town"))
 
 
+def test_labels_that_turn_into_text_are_refused():
+    batches = [{"z": [1.0, 2.0, 4.0], "town": np.array(labels, object)} for labels in ([1, 2, 3], ["1", "2", "3A"])]
+    with pytest.raises(ml.InputError, match="text in some batches"):
+        ml.mle(lambda mean, row: -((row["z"] - mean) ** 2), ml.Stream(lambda: batches), 0.0, cov=ml.cluster("town"))
+
+
 def test_indices_keep_their_meaning():
     effects = lambda data: ml.mle(lambda means, row: -((row["z"] - means[row["g"]]) ** 2), data, np.zeros(2))
     batch = lambda codes: {"z": [1.0, 2.0, 4.0], "g": codes}

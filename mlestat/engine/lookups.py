@@ -25,8 +25,7 @@ SMALL_TABLE = 50  # up to this, a dense Hessian is as quick as sums by level
 def is_lookup(node: Node) -> bool:
     """Whether the node takes elements from a table of the parameters, at places that the row alone decides."""
     if node.name == "gather":  # as from jnp.take, which may also fill in a number that is not from the table
-        fill = node.params["fill_value"]
-        if node.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP and fill is not None and fill == fill:
+        if node.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
             return False
     elif node.name != LOOKUP:
         return False

@@ -29,7 +29,7 @@ class RowSum(Criterion):
         return Evaluation(value, gradient, hessian, magnitude)
 
     def value(self, natural: Array) -> Array:
-        if self.function.is_small:
+        if self.function.is_small and not self.function.data.is_traced:
             return self.function.sum(kernels.hessian, natural)[0][0]
         return self.function.sum(kernels.total, natural)
 

@@ -55,7 +55,9 @@ def _warm_start(problem: Problem) -> Array:
     if part is None:
         return start
     state = climb_traced(Objective(part, problem.parameters), start, Strategy(patience=50))
-    return jnp.where(state.certified & (state.curvature.eigenvalues[0] > WELL_CONDITIONED), state.point, start)
+    before, after = (problem.criterion.value(problem.parameters.natural(at)) for at in (start, state.point))
+    is_sound = state.certified & (state.curvature.eigenvalues[0] > WELL_CONDITIONED) & ~(after < before)
+    return jnp.where(is_sound, state.point, start)
 
 
 def implicit(equations: Callable[[Array], Array], point: Array, frame: Array) -> Array:

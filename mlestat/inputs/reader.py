@@ -44,6 +44,7 @@ class Reader:
             _idle_threads.put(thread)
         self._part_rows: int | None = None
         self._length: int | None = None
+        self._is_text: dict[str, set[bool]] = {}  # of each column's first labels
         self._digests: dict[Hashable, int] = {}
 
     def parts(self, blank: Data, headings: Sequence[Heading], request: Request) -> Iterator[Data]:
@@ -67,7 +68,7 @@ class Reader:
     def _cut(self, batches: Iterator[Batch], draft: "_Draft") -> Iterator["_Draft"]:
         for _, columns in batches:
             taken, named = 0, {column.name: column for column in columns}
-            labels = {i: named[draft.headings[i].name].labels() for i in draft.request.labels}
+            labels = {i: self._labels(named[draft.headings[i].name]) for i in draft.request.labels}
             while taken < columns[0].shape[0]:
                 taken += draft.take(named, labels, taken, self._stream._may_overwrite)
                 if draft.filled == draft.size:
@@ -80,6 +81,18 @@ class Reader:
         self._length = length
         if draft.filled:
             yield draft
+
+    def _labels(self, column: Column) -> _Labels:
+        """A reader of text files may guess the type anew for each batch, and 7 is not the label "7"."""
+        labels, missing = column.labels()
+        present = labels[~missing]
+        kinds = {isinstance(label, str) for label in (present if present.dtype == object else present[:1])}
+        if kinds and kinds.isdisjoint(self._is_text.setdefault(column.name, kinds)):
+            raise InputError(
+                f"The labels in column {column.name!r} are text in some batches of the stream and not in others, which "
+                "would split their groups. Read the column with one type, as with dtype=str."
+            )
+        return labels, missing
 
     def _verified(self, part: Data, request: Request) -> Data:
         assert part.start is not None

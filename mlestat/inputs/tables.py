@@ -26,7 +26,7 @@ def as_table(data: Any) -> Any:
         elif isinstance(data, arrow.Array):
             data = arrow.chunked_array([data])
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.api.extensions.ExtensionArray | pandas.Index):
-        data = pandas.Series(data)
+        data = pandas.Series(data.to_flat_index() if isinstance(data, pandas.MultiIndex) else data)
     try:
         table = narwhals.from_native(data, allow_series=True, pass_through=True)
     except narwhals.exceptions.DuplicateError as error:

@@ -26,7 +26,8 @@ class Ascent(NamedTuple):
     state: State
     trail: list[Footprint]
     iterations: int
-    met_wall: bool = False  # one of the last trial points lay where the criterion is not finite
+    met_wall: bool  # one of the last trial points lay where the criterion is not finite
+    was_concave: bool  # all along the way
 
     @property
     def is_regular(self) -> bool:
@@ -50,7 +51,7 @@ def climb(
     if not first.is_finite:
         return None
     state = newton.init(start, first, strategy, unit, drift)
-    trail, last_wall = [_footprint(state)], -np.inf
+    trail, last_wall, least = [_footprint(state)], -np.inf, state.curvature.eigenvalues[0]
     while state.running:
         evaluation = evaluate(state.trial)
         if not abs(evaluation.value) < np.inf:
@@ -58,7 +59,9 @@ def climb(
         state = newton.step(state, evaluation, strategy)
         if state.evaluation is evaluation:
             trail.append(_footprint(state))
-    return Ascent(state, trail, int(state.iterations), bool(state.iterations - last_wall < 12))
+            least = min(least, state.curvature.eigenvalues[0])
+    met_wall, was_concave = state.iterations - last_wall < 12, least > -WELL_CONDITIONED
+    return Ascent(state, trail, int(state.iterations), bool(met_wall), bool(was_concave))
 
 
 def _footprint(state: State) -> Footprint:
@@ -67,33 +70,50 @@ def _footprint(state: State) -> Footprint:
 
 
 def climb_from_subsample(objective: Objective, start: Array, strategy: Strategy) -> Ascent | None:
-    """Converge on a subsample, go on with gradients alone, and take the exact Hessian once, at the end."""
-    criterion = objective.criterion.subsample()
-    if criterion is None:
-        return None
-    coarse = Objective(criterion, objective.parameters)
-    rough = climb_from_subsample(coarse, start, _ROUGH)
-    if rough is None:
-        first = coarse.evaluate(start)
-        rough = climb(coarse.evaluate, start, _ROUGH, coarse.unit(first), first)
-    if rough is None or rough.state.running or rough.state.decrement >= _ROUGH.tolerance * rough.state.unit:
-        return None
+    """Converge on a subsample, go on with gradients alone, and take the exact Hessian once, at the end.
 
+    A subsample that is unlike the whole may have lost a weak signal, and lead away from the start to another peak.
+    It is then followed only if the criterion was concave all the way, and if it ends higher than the start.
+    """
+    criterion = objective.criterion.subsample()
+    if criterion is None or (rough := _climb_roughly(Objective(criterion, objective.parameters), start)) is None:
+        return None
     unit, share = rough.state.unit, criterion.rows / objective.criterion.rows
     guide = rough.state.curvature._replace(root=rough.state.curvature.root * np.sqrt(share))
-    point, steps, drift = rough.state.point, 0, np.inf
+    point, steps = rough.state.point, 0
     if guide.is_definite:
         enough = max(strategy.tolerance, _CLOSE**2 * objective.criterion.rows / 2) * unit
         contraction = point.size / criterion.rows
         point, steps = _follow_gradients(objective, newton.finish(rough.state), guide.root, enough, contraction)
     exact = objective.evaluate(point)
-    if guide.is_definite and exact.is_finite and _will_not_drift(exact, guide, share, criterion.rows, unit):
-        drift = 0.0
+    is_alike = _agrees(guide, exact)
+    if not (exact.is_finite and (is_alike or rough.was_concave)):
+        return None
+    drift = 0.0 if is_alike and _will_not_drift(exact, guide, share, criterion.rows, unit) else np.inf
     ascent = climb(objective.evaluate, point, strategy._replace(patience=50), unit, exact, drift)
-    if ascent is None:
+    assert ascent is not None
+    end, was_concave = ascent.state.evaluation, rough.was_concave and ascent.was_concave
+    is_alike = is_alike and (end is exact or _agrees(guide, end))
+    if not (is_alike or (was_concave and not objective.evaluate(start).value > end.value + ascent.state.decrement)):
         return None
     iterations = rough.iterations + steps + ascent.iterations
-    return ascent._replace(trail=[rough.trail[0], *ascent.trail], iterations=iterations)
+    return ascent._replace(trail=[rough.trail[0], *ascent.trail], iterations=iterations, was_concave=was_concave)
+
+
+def _climb_roughly(objective: Objective, start: Array) -> Ascent | None:
+    """To within a standard error of a maximum, or None."""
+    if (rough := climb_from_subsample(objective, start, _ROUGH)) is None:
+        first = objective.evaluate(start)
+        rough = climb(objective.evaluate, start, _ROUGH, objective.unit(first), first)
+    return rough if rough is not None and rough.state.decrement < _ROUGH.tolerance * rough.state.unit else None
+
+
+def _agrees(guide: Curvature, exact: Evaluation) -> bool:
+    """Whether the subsample's curvature is that of all rows, within a factor of three in every direction."""
+    if not (guide.is_definite and exact.is_finite):
+        return False
+    ratios = 1 - np.linalg.eigvalsh(guide.drift(exact.hessian))
+    return bool(1 / 3 < ratios.min() <= ratios.max() < 3)
 
 
 def _will_not_drift(exact: Evaluation, guide: Curvature, share: float, rows: int, unit: float) -> bool:
@@ -102,9 +122,6 @@ def _will_not_drift(exact: Evaluation, guide: Curvature, share: float, rows: int
     Over one standard error it changes by about 1 / sqrt(n), with n the rows that inform a direction. How far the
     subsample's variances are from the exact ones shows that count, which is small for a rare category.
     """
-    ratios = 1 - np.linalg.eigvalsh(guide.drift(exact.hessian))
-    if not 0.2 < ratios.min() <= ratios.max() < 5:
-        return False
     root = newton.decompose(exact.hessian).root
     error = np.abs(np.sum(root**2, axis=1) / np.sum(guide.root**2, axis=1) - 1).max()
     return bool(np.linalg.norm(exact.gradient @ root) * np.sqrt(share / unit) * max(error / 4, rows**-0.5) < _CLOSE)
