@@ -32,8 +32,18 @@ def test_one_group_is_a_full_fit():
     assert_allclose(group.confint(method="profile")["sigma"], alone.confint(method="profile")["sigma"], rtol=1e-6)
     assert_allclose(group.scores(), alone.scores(), atol=1e-7)
     assert_allclose(fit.test({"mu": 4}, method="lr").pvalue[7], alone.test({"mu": 4}, method="lr").pvalue, rtol=1e-6)
-    with pytest.raises(KeyError, match="no group"):
-        fit["site 99"]
+    for label in ("site 99", ["site 01"]):
+        with pytest.raises(KeyError, match="no group"):
+            fit[label]
+    for ask in (alone.test, alone.vuong_test):
+        with pytest.raises(ml.InputError, match="one fit at a time"):
+            ask(fit)
+
+
+def test_with_all_parameters_fixed_nothing_varies():
+    options = {"data": Y[:40], "init": NORMAL, "fixed": {"mu": 1, "sigma": 2}}
+    assert_allclose(ml.mle(normal, by=np.arange(40) % 2, **options).se["mu"], [0, 0])
+    assert ml.mle(normal, **options).bootstrap(3).se == {"mu": 0, "sigma": 0}
 
 
 @pytest.mark.slow

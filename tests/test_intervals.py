@@ -177,3 +177,11 @@ def test_limits_that_are_sought_together_have_the_right_drop():
         drops = [best - sm.Poisson(y, np.delete(x, j, 1), offset=end * x[:, j]).fit(disp=0).llf for end in ends]
         assert_allclose(drops, 3.841458821 / 2, rtol=1e-5)
         assert ends[0] < fit.params["beta"][j] < ends[1]
+
+
+@pytest.mark.parametrize("fixed", [None, {"sigma": 1}])
+def test_a_prediction_has_an_error_wherever_it_has_a_value(fixed):
+    fit = ml.mle(normal, [3.0, 4.0, 5.0], NORMAL, fixed=fixed)
+    root = fit.predict(lambda p, x: jnp.where(x > 0, jnp.sqrt(p["mu"] * x), 0.0), [1.0, -2.0, 0.0])
+    assert_allclose(root.se, [fit.se["mu"] / 4, 0, 0])
+    assert_allclose(fit.predict(lambda p, x: jnp.log(p["mu"] * x), [1.0, -2.0]).se, [fit.se["mu"] / 4, np.nan])

@@ -80,6 +80,8 @@ def test_a_maximum_on_a_boundary_is_an_estimate():
 def test_the_batch_size_does_not_matter_and_a_mismatch_is_refused():
     run = lambda **options: ml.study(waits, jnp.mean, 2.0, n=5, reps=20, **options).estimates
     assert_allclose(run(batch_size=3), run())
+    with pytest.raises(ml.InputError, match="batch_size"):
+        run(batch_size=0)
     with pytest.raises(ml.InputError, match="target="):
         ml.study(waits, lambda y: y[:2], 2.0, n=5)
 

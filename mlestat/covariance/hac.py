@@ -57,7 +57,7 @@ def hac(lags: float | None = None, kernel: str = "bartlett") -> Covariance:
         kernel: `"bartlett"`, `"parzen"` or `"quadratic_spectral"`.
     """
     name = "quadratic_spectral" if kernel in ("qs", "quadratic-spectral") else kernel
-    if name not in _KERNELS:
+    if name not in tuple(_KERNELS):
         raise InputError(f'kernel must be "bartlett", "parzen" or "quadratic_spectral", not {kernel!r}.')
     if lags is not None and (isinstance(lags, bool) or not isinstance(lags, Real) or not 0 <= lags < math.inf):
         raise InputError(f"lags must be a number from 0 up, or None for the automatic choice, not {lags!r}.")

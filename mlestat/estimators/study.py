@@ -92,7 +92,7 @@ class _Trial:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The estimates, their limits, and the Cramér-Rao bound."""
         room = _CPU_ROWS if current_device().platform == "cpu" else _CARD_ROWS
-        width = min(require_count("batch_size", batch_size or max(room // size, 1)), reps)
+        width = min(max(room // size, 1) if batch_size is None else require_count("batch_size", batch_size), reps)
         draw = lambda member: self.simulate(jax.random.fold_in(key, member), self.truth, size)
         slabs, found = [np.arange(start, start + width) for start in range(0, reps, width)], []
         compiled = self._compile(draw, slabs[0], size)

@@ -65,7 +65,8 @@ class Batch:
     @staticmethod
     def blank(starts: np.ndarray, elements: int) -> "Batch":
         count, size = starts.shape
-        shapes = [(size, size), (elements,), (elements, size), (size, size), ()]
+        rank = max(size, 1)  # with all parameters fixed, a covariance still has a column of zeros
+        shapes = [(size, size), (elements,), (elements, rank), (rank, rank), ()]
         numbers = [np.full((count, *shape), np.nan) for shape in shapes]
         results = Results(starts.copy(), *numbers, np.zeros(count, int), *np.zeros((3, count), bool))  # type: ignore[call-arg]
         return Batch(results, np.full(count, np.inf))
@@ -146,6 +147,8 @@ def _slabs(sizes: np.ndarray, waiting: np.ndarray, widths: dict[int, int]) -> It
 
 
 def _solve_alone(members: Members, member: int, start: np.ndarray | None, batch: Batch) -> None:
+    for array in (batch.results.estimate, batch.results.basis, batch.results.meat, batch.results.loglik):
+        array[member] = np.nan
     try:
         solution = host.solve(*members.single(member), start=start)
         batch.outcomes[member] = solution.outcome
@@ -153,18 +156,11 @@ def _solve_alone(members: Members, member: int, start: np.ndarray | None, batch:
     except InputError as error:
         batch.outcomes.pop(member, None)
         batch.refusals[member], batch.results.solved[member] = str(error), False
-        _erase(batch.results, member)
-
-
-def _erase(results: Results, member: int) -> None:
-    for array in (results.estimate, results.basis, results.meat, results.loglik):
-        array[member] = np.nan
 
 
 def _record(solution: Solution, member: int, batch: Batch) -> None:
     results, outcome = batch.results, solution.outcome
     results.iterations[member] += outcome.iterations
-    _erase(results, member)
     if outcome.cause.status.ok:
         (basis, meat), loglik = solution.reported_variance(), solution.loglik()
         results.estimate[member], results.loglik[member] = outcome.estimate, np.nan if loglik is None else loglik

@@ -76,9 +76,11 @@ def over_batch(quantity: VectorSum, method: Callable[[VectorSum, Array], Any], v
 def per_row(function: RowFunction, vector: Array, basis: Array) -> tuple[Transformed, Layout]:
     """A quantity in each row. Each leaf of its result gains a first axis of rows."""
     result, rows, xp = function.traced.result, function.data.rows, namespace(vector)
-    is_plain = not is_traced(basis) and np.isfinite(basis).all() and basis.any(axis=1).all()
-    both = function.collect(_values_and_slopes, vector, basis if is_plain else np.eye(vector.size))
-    values, slopes = both[..., 0], both[..., 1:] if is_plain else project(both[..., 1:], basis)
+    if not is_traced(basis) and np.isfinite(basis).all() and basis.any(axis=1).all():
+        values, slopes = linearise_rows(function, vector, basis)
+    else:
+        values, gradients = linearise_rows(function, vector)
+        slopes = project(gradients, basis)
 
     def by_leaf(array: Array) -> Array:
         parts = [array[:, span].reshape(-1, *array.shape[2:]) for span in result.spans]
@@ -89,7 +91,21 @@ def per_row(function: RowFunction, vector: Array, basis: Array) -> tuple[Transfo
     return Transformed(by_leaf(values), by_leaf(slopes), none, none), layout
 
 
-def _values_and_slopes(rows: kernels.Rows, parameters: Array, directions: Array) -> Array:
-    """By row and element: the value, and then its derivative along each column of `directions`."""
+def linearise_rows(function: RowFunction, vector: Array, *directions: Array) -> tuple[Array, Array]:
+    """By row and element, the value and its gradient, or its slopes along the columns of one matrix.
+
+    Slopes are guarded if they fail alone, as those of a fit are.
+    """
+    both = function.collect(_values_and_slopes, vector, *directions)
+    xp, values, slopes = namespace(both), both[..., 0], both[..., 1:]
+    if xp is np and np.isfinite(both.sum()):
+        return values, slopes
+    if xp is np and function.program.more_cautious and not np.isfinite(slopes[np.isfinite(values)]).all():
+        return linearise_rows(function.using(function.program.more_cautious), vector, *directions)
+    return values, xp.where(xp.isnan(values)[..., None], np.nan, slopes)
+
+
+def _values_and_slopes(rows: kernels.Rows, parameters: Array, *directions: Array) -> Array:
     values = kernels.values(rows, parameters).reshape(rows.weights.size, -1, 1)
-    return jnp.dstack([values, kernels.scores(rows, parameters, directions).reshape(*values.shape[:2], -1)])
+    slopes = (kernels.scores if directions else kernels.gradients)(rows, parameters, *directions)
+    return jnp.dstack([values, slopes.reshape(*values.shape[:2], -1)])

@@ -1,7 +1,8 @@
 """Several fits side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from mlestat.errors import InputError
 from mlestat.inference.specification import require_same_rows
@@ -14,7 +15,8 @@ def compare(fits: Mapping[str, Fit] | Sequence[Fit]) -> Summary:
 
     The criteria are shown only if all fits are likelihoods on the same rows.
     """
-    named = dict(fits) if isinstance(fits, Mapping) else {f"({i + 1})": fit for i, fit in enumerate(fits)}
+    listed: Iterable[Any] = fits if isinstance(fits, Iterable) else []
+    named = dict(fits) if isinstance(fits, Mapping) else {f"({i + 1})": fit for i, fit in enumerate(listed)}
     if not named or not all(isinstance(fit, Fit) for fit in named.values()):
         raise InputError("compare needs a list of fits, or a dict of names and fits.")
     for fit in named.values():

@@ -181,11 +181,9 @@ class Estimate:
         return xp.where(self._description.held, 0.0, errors)
 
     def _solution(self, request: str) -> Solution:
+        self._require_single(request)
         if self._source is None:
-            raise InputError(
-                f"{request} needs the function and the data, which a result does not carry through pickling, out "
-                "of jit or vmap, into predictions or through a second delta. Ask the original fit, or its delta."
-            )
+            raise no_source(request)
         return self._source.solution
 
     def _maximum(self, request: str) -> Solution:
@@ -221,7 +219,6 @@ class Estimate:
 
     def _profile_limits(self, level: float, positions: Any = slice(None)) -> np.ndarray:
         critical = wald.critical_value(level)
-        self._require_single("A profile")
         with self._solution("A profile").problem.revisited():
             profiles, chosen = self._profiles(), np.arange(self._vector.size)[positions]
             found = iter(profile.all_limits([own for i in chosen if (own := profiles[i])], critical))
@@ -275,6 +272,13 @@ class Estimate:
 
     def _notes(self) -> list[str]:
         return list(self._description.notes)
+
+
+def no_source(request: str) -> InputError:
+    return InputError(
+        f"{request} needs the function and the data, which a result does not carry through pickling, out of jit or "
+        "vmap, into predictions or through a second delta. Ask the original fit, or its delta."
+    )
 
 
 def register(result: Any, *numbers: str) -> None:

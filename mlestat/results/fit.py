@@ -157,7 +157,6 @@ class Fit(Estimate):
 
     def average(self, function: Callable[[Any, Any], Any]) -> Estimate:
         """`delta` for the weighted mean of `function(params, row)` over the rows, which are taken as given."""
-        self._require_single("average")
         with self._maximum("average").problem.revisited() as problem:
             traced = trace(function, self._description.layout, problem.data, "The function")
             return self._transformed(VectorSum(problem.function.alongside(traced)), "Average over the rows")
@@ -179,7 +178,6 @@ class Fit(Estimate):
         if isinstance(null, Fit):
             if method not in ("wald", "lr"):
                 raise InputError(f"Two fits are compared by their likelihood ratio, not by method={method!r}.")
-            self._require_single("A test")
             return nested.compare_nested(self._maximum("A test"), null._maximum("A test"))
         if method == "wald":
             self._require_estimate()
@@ -187,7 +185,7 @@ class Fit(Estimate):
             if not callable(null) and (read := self._read_null(null)).signs.any():
                 self._ask("A test of a null on a boundary", partial(tests.require_identified, read))
             return result
-        if method not in TESTS:
+        if method not in tuple(TESTS):
             raise InputError(f'method must be "wald", "lr", "score" or "s", not {method!r}.')
         return self._ask("A test", lambda solution: TESTS[method](self._read_null(null), solution))
 
@@ -239,7 +237,6 @@ class Fit(Estimate):
         return self._ask("A bootstrap", run)
 
     def _ask(self, request: str, answer: Callable[..., Any], *arguments: Any) -> Any:
-        self._require_single(request)
         solution = self._solution(request)
         with solution.problem.revisited():
             return answer(solution, *arguments)

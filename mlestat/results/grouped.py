@@ -16,7 +16,7 @@ from mlestat.fitting.batch import Batch, solve_all
 from mlestat.fitting.groups import Groups
 from mlestat.inference.hypothesis import TestResult
 from mlestat.inputs.layout import listing, suggest
-from mlestat.results.estimate import Source, register
+from mlestat.results.estimate import Source, no_source, register
 from mlestat.results.fit import OK_STATUSES, STATUSES, Fit, Numbers, Report, describe
 
 
@@ -71,7 +71,7 @@ class GroupedFit(Fit):
 
     def __getitem__(self, label: Any) -> Fit:
         position = None
-        with suppress(ValueError):  # text that is no date, among dates
+        with suppress(TypeError, ValueError):  # a list of labels, or text that is no date among dates
             position = self._positions.get(_hashable(label, self._labels.dtype))
         if position is None:
             raise KeyError(f"There is no group {label!r}. {suggest(label, self.groups[:1000])}")
@@ -92,7 +92,7 @@ class GroupedFit(Fit):
     def with_cov(self, cov: Any) -> "GroupedFit":
         members, batch = self._details.members, self._details.batch
         if members is None or batch is None:
-            return self._solution("with_cov")  # type: ignore[return-value]
+            raise no_source("with_cov")
         with members.problem.revisited() as problem:
             covariance = as_covariance(cov).bind(problem.data)
             problem.check(covariance)

@@ -8,7 +8,6 @@ import numpy as np
 
 from mlestat.covariance.effects import Effects
 from mlestat.covariance.kinds import as_covariance
-from mlestat.engine import kernels
 from mlestat.engine.binding import bind
 from mlestat.engine.sums import VectorSum
 from mlestat.engine.wide import WideSum
@@ -16,8 +15,9 @@ from mlestat.errors import InputError
 from mlestat.fitting.large import COVARIANCES, LargeSolution, suits_many
 from mlestat.fitting.problem import Solution
 from mlestat.inference import tests
+from mlestat.inference.delta import linearise_rows
 from mlestat.inference.hypothesis import TestResult
-from mlestat.inference.nulls import FixedValues, Restrictions
+from mlestat.inference.nulls import FixedValues, Null, Restrictions
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.limits import require_room
 from mlestat.results.estimate import Estimate, Source, register
@@ -72,8 +72,8 @@ class LargeFit(Fit):
     def predict(self, function: Callable[[Any, Any], Any], data: Any) -> Estimate:
         bound = bind(function, "The function", self._description.layout, data)
         self._require_few("predict", bound.data.rows * bound.program.graph.output.size)
-        jacobian = bound.collect(kernels.gradients, self._vector).reshape(-1, self._vector.size)
-        return self._exact_along(jacobian).predict(function, data)
+        jacobian = linearise_rows(bound, self._vector)[1].reshape(-1, self._vector.size)
+        return self._exact_along(np.where(np.isnan(jacobian), 0, jacobian)).predict(function, data)
 
     def test(self, null: Any, method: str = "wald") -> TestResult:
         if isinstance(null, Fit) or method not in ("wald", *TESTS):
@@ -88,20 +88,22 @@ class LargeFit(Fit):
             read = read if quantity is None else Restrictions(quantity)
             with np.errstate(all="ignore"):
                 return tests.wald_test(read, self._vector, self._exact_along(read.at(self._vector)[1])._variance)
-        solution, effects = self._maximum("A test"), self._effects
-        named = isinstance(read, FixedValues) and effects is not None and _any_within(read.positions, effects.span)
-        if named or (found := solution.beside_table(quantity)) is None:
+        if self._names_table(read) or (found := self._maximum("A test").beside_table(quantity)) is None:
             return super().test(null, method)
         with found[0].problem.revisited():
             own = Fit.assemble(found[0])._read_null(null) if found[1] is None else Restrictions(found[1])
             return TESTS[method](own, found[0])
 
-    def _require_identified(self, null: Any, read: Any) -> None:
+    def _require_identified(self, null: Any, read: Null) -> None:
         """As for any fit, where the null leaves the table alone."""
         found = self._maximum("A test of a null on a boundary").beside_table(None)
-        if found is not None and self._effects is not None and not _any_within(read.positions, self._effects.span):
+        if found is not None and self._effects is not None and not self._names_table(read):
             with found[0].problem.revisited():
                 tests.require_identified(Fit.assemble(found[0])._read_null(null), found[0])
+
+    def _names_table(self, null: Null) -> bool:
+        span = slice(0, 0) if self._effects is None else self._effects.span
+        return isinstance(null, FixedValues) and any((span.start <= null.positions) & (null.positions < span.stop))
 
     @property
     def _variances(self) -> Array:
@@ -154,10 +156,6 @@ class LargeFit(Fit):
 
     def _checks(self) -> list[str]:
         return [f"Standard errors are computed on demand. {_CHOOSE}"] * (self._effects is None)
-
-
-def _any_within(positions: np.ndarray, span: slice) -> bool:
-    return bool(((span.start <= positions) & (positions < span.stop)).any())
 
 
 register(LargeFit, "_numbers")
