@@ -24,7 +24,7 @@ from mlestat.numerics.threads import parallel_map
 from mlestat.solver.loop import Approach
 from mlestat.solver.outcome import Outcome, Status
 
-_ROUNDS = Round(10, 1 / 8), Round(30, 1 / 8), Round(150, 0.0)
+_ROUNDS = Round(20, 1 / 8), Round(40, 1 / 8), Round(150, 0.0)
 _CPU_ELEMENTS, _CARD_ELEMENTS = 1 << 18, 1 << 28  # held at once by a slab
 _LARGEST_ON_CPU = 1 << 21  # a fit that holds more is as quick by itself
 _PRODUCT_WIDTH = 40  # no power of two, at which the fits' columns would evict each other from the cache
