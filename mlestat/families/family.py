@@ -1,17 +1,19 @@
 """What all families share: the fit."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.kinds import as_covariance
 from mlestat.engine.binding import attach
+from mlestat.engine.memo import Memo
 from mlestat.engine.tracing import Trace, trace
 from mlestat.errors import InputError
 from mlestat.estimators.common import fit_problem
-from mlestat.estimators.gmm import pose
-from mlestat.families.forms import Formula, Sufficient
+from mlestat.estimators.gmm import read_weighting
+from mlestat.families.forms import Moments, Sufficient
 from mlestat.families.model import Model
 from mlestat.families.pooling import Pooling
 from mlestat.families.problems import FamilyLikelihood, FamilyMoments, FamilyProblem
@@ -23,8 +25,12 @@ from mlestat.numerics.arrays import Array
 from mlestat.precision import require_float64
 from mlestat.results.fit import Fit
 
+_traces: "Memo[tuple[Trace, Pooling | None]]" = Memo()
+
 
 class Family(ABC):
+    moments: Moments
+
     @jointly
     def fit(
         self,
@@ -76,8 +82,8 @@ class Family(ABC):
         if by_likelihood:
             problem = FamilyLikelihood(function, model.parameters, own=model, pooling=pooling)
         else:
-            fields = pose(function, model.parameters, covariance, "iterated", None, True)
-            problem = FamilyMoments(*fields, own=model, pooling=pooling)
+            weighting = read_weighting(function, model.parameters, covariance)
+            problem = FamilyMoments(function, model.parameters, weighting, own=model, pooling=pooling)
         # A finite summary shows that every row is in the support.
         if not rows.is_traced and (by is not None or problem.summary is None):
             model.refuse_outside(function)
@@ -88,9 +94,18 @@ class Family(ABC):
         return fit_problem(problem, covariance, by, strict)
 
     def _trace(self, model: Model, data: Data, by_likelihood: bool) -> tuple[Trace, Pooling | None]:
-        formula = model.of_row(model.form.log_density if by_likelihood else self._conditions)
-        traced = trace(formula, model.parameters.layout, data, self._role)
-        return traced, Pooling.of(model, data) if isinstance(model.form, Sufficient) else None
+        key, layout, form = self._key(model), model.parameters.layout, model.form
+
+        def create() -> tuple[Trace, Pooling | None]:
+            formula = model.of_row(form.log_density if by_likelihood else self.moments.conditions)
+            traced = trace(formula, layout, data, self._role)
+            return traced, Pooling.of(model, data) if isinstance(form, Sufficient) else None
+
+        if key is None or data.is_traced:
+            return create()
+        columns = tuple((column.shape[1:], column.dtype, column.is_coded) for column in data.columns)
+        traced, pooling = _traces.get((key, by_likelihood, layout, model.positions, data.outline, columns), create)
+        return traced, replace(pooling, form=form) if pooling and isinstance(form, Sufficient) else None
 
     def unwrap(self, params: Any, x: Array) -> Array:
         """The values as the distribution function takes them. That changes only angles."""
@@ -105,10 +120,9 @@ class Family(ABC):
     def _role(self) -> str:
         """What errors call the log-density."""
 
-    @property
     @abstractmethod
-    def _conditions(self) -> Formula:
-        """Of the method of moments."""
+    def _key(self, model: Model) -> Hashable | None:
+        """Equal for two calls only if their formulas are the same. None if that cannot be told."""
 
     @abstractmethod
     def _model(self, data: Data, positions: Sequence[int], init: Any, fixed: Any, by_likelihood: bool) -> Model:

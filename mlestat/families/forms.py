@@ -57,12 +57,17 @@ class Sufficient:
 
     statistic: Callable[[Any], Any]
     kernel: Formula
-    start: Callable[..., Any]  # from the statistic's mean and covariance, and the known parameters
     expected: Callable[[Any], Any]  # the statistic's mean under the model, and for a spread its covariance too
+    start: Callable[..., Any] | None = None  # from the statistic's mean and covariance, and the known parameters
     log_base: Formula | None = None
     spread: Formula | None = None
     size: Formula | None = None  # of the kernel's terms, in NumPy, where they can be far larger than their sum
-    is_users: bool = False  # so that its statistic must be checked
+    walls: Callable[[], tuple[Array, Array]] | None = None  # its integral is finite only if `normals @ eta < offsets`
+
+    @property
+    def is_users(self) -> bool:
+        """Its start must then be sought, and its statistic checked."""
+        return self.start is None
 
     def log_density(self, params: Any, x: Any) -> Array:
         value = self.kernel(params, self.statistic(x))
