@@ -80,8 +80,8 @@ class Data:
         data = replace(self, frequencies=frequencies, weights=None, weight_scale=1.0)
         if weights is None:
             return data
-        counts = None if frequencies is None else data.select(frequencies)
-        scale = namespace(weights, counts).average(data.select(weights), weights=counts)
+        data = replace(data, weights=weights)
+        scale = data.factors.sum() / data.nobs
         return replace(data, weights=weights / scale, weight_scale=scale)
 
     def require_in_memory(self, purpose: str) -> None:
@@ -112,9 +112,12 @@ class Data:
 
     @property
     def nobs(self) -> int:
-        if self.frequencies is None:
+        counts = None if self.frequencies is None else self.select(self.frequencies)
+        if self.is_traced and self.weights is not None:  # rows of zero weight could not be left out
+            counts = (self.select(self.weights) != 0) * (1.0 if counts is None else counts)
+        if counts is None:
             return self.rows
-        total = self.select(self.frequencies).sum()
+        total = counts.sum()
         return total if is_traced(total) else round(float(total))
 
     @property
@@ -168,16 +171,18 @@ class Data:
         """Check the columns that the function reads, attach the weights and leave out rows that do not count."""
         screen = Screen.of(read, frequencies, weights, missing)
         options = self._options(screen)
-        if is_traced(*(column.source for column in [*(self.columns[i] for i in read), *options.values()])):
-            return self._prepare_unseen(read, options, missing)
-        data = self.screened(screen, options)
+        unseen = {option: column for option, column in options.items() if is_traced(column.source)}
+        is_known = not (unseen or is_traced(*(self.columns[i].source for i in read)))
+        known = {option: column for option, column in options.items() if option not in unseen}
+        data = self.screened(screen if is_known else screen._replace(read=()), known)
         if not data.rows:
             raise screen.no_rows_left(data.dropped_rows)
+        data = data if is_known else data._with_unseen(read, unseen, missing)
         return data if data.weights is None else data.with_factors(data.frequencies, data.weights)
 
     def screened(self, screen: Screen, options: Mapping[str, Column] | None = None) -> "Data":
         """`prepare` for a part, which may be left without rows, and whose weights keep their scale."""
-        options, dropped = options or self._options(screen), None
+        options, dropped = self._options(screen) if options is None else options, None
         for column in [*(self.columns[i] for i in screen.read), *options.values()]:
             absent = self._absent(column, screen.missing)
             if absent is not None:
@@ -193,7 +198,7 @@ class Data:
     def _options(self, screen: Screen) -> dict[str, Column]:
         return {option: self.column(source, option) for option, source in screen.options.items()}
 
-    def _prepare_unseen(self, read: Sequence[int], options: Mapping[str, Column], missing: str) -> "Data":
+    def _with_unseen(self, read: Sequence[int], options: Mapping[str, Column], missing: str) -> "Data":
         """Traced values cannot be refused, so bad ones become NaN, and dropped rows get a frequency of zero."""
         arrays: dict[Any, Array] = {i: jnp.asarray(self.columns[i].values) for i in read}
         arrays |= {option: jnp.asarray(column.values, float) for option, column in options.items()}
@@ -205,9 +210,10 @@ class Data:
             arrays = {key: array[rows] for key, array in arrays.items()}
         factors = {option: jnp.where(arrays[option] < 0, jnp.nan, arrays.pop(option)) for option in options}
         if counted is not None:
-            factors["frequencies"] = factors.get("frequencies", 1.0) * counted
+            given = factors.get("frequencies", self.frequencies)
+            factors["frequencies"] = counted * (1.0 if given is None else given)
         columns = [replace(c, source=arrays[i], convert=None) if i in arrays else c for i, c in enumerate(self.columns)]
-        return replace(self, columns=columns).with_factors(factors.get("frequencies"), factors.get("weights"))
+        return replace(self, columns=columns, **factors)
 
     def require_unchanged(self) -> None:
         """The data are shared with the user, who may have written to them since the fit."""
