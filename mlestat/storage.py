@@ -14,7 +14,8 @@ from mlestat.errors import InputError
 from mlestat.inputs.layout import Layout, Leaf
 from mlestat.inputs.trees import flatten
 from mlestat.results.bootstrap import Bootstrap
-from mlestat.results.estimate import Description, Estimate
+from mlestat.results.description import Description
+from mlestat.results.estimate import Estimate
 from mlestat.results.fit import STATUSES, Fit, Numbers, Report
 from mlestat.results.grouped import Details, GroupedFit
 from mlestat.results.large import LargeFit

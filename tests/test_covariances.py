@@ -170,3 +170,17 @@ def test_clustered_and_hac_intervals_cover():
     serial = [mean(np.convolve(random.normal(size=1002), [1, 1, 1], "valid"), ml.hac(kernel="qs")) for _ in range(400)]
     for limits in (clustered, serial):
         assert np.mean(np.prod(limits, axis=1) < 0) == pytest.approx(0.95, abs=0.03)
+
+
+def test_one_row_gives_no_robust_error():
+    squares = lambda mean, y: -jnp.sum((y - mean) ** 2) / 2
+    fit = ml.mle(squares, [[1.0, 2.0, 4.0, 5.0]], 0.0)
+    assert_allclose(fit.se, 0.5)
+    for request in (lambda: fit.with_cov("sandwich"), lambda: fit.bootstrap(20), lambda: fit.tic):
+        with pytest.raises(ml.InputError, match="only one"):
+            request()
+    for groups in (2, 20):  # each alone, and in a batch
+        labels = np.arange(1, 2 * groups) // 2
+        grouped = ml.mle(squares, np.arange(labels.size), 0.0, by=labels, cov="sandwich")
+        assert grouped.ok.all()
+        assert_allclose(grouped.se, [np.nan] + [np.sqrt(0.5) / 2] * (groups - 1))

@@ -185,3 +185,12 @@ def test_a_prediction_has_an_error_wherever_it_has_a_value(fixed):
     root = fit.predict(lambda p, x: jnp.where(x > 0, jnp.sqrt(p["mu"] * x), 0.0), [1.0, -2.0, 0.0])
     assert_allclose(root.se, [fit.se["mu"] / 4, 0, 0])
     assert_allclose(fit.predict(lambda p, x: jnp.log(p["mu"] * x), [1.0, -2.0]).se, [fit.se["mu"] / 4, np.nan])
+
+
+@pytest.mark.parametrize("denominator, numerator", [(1.0, 5.0), (1.5, 3.0), (3.0, 3.0)])
+def test_the_profile_of_a_ratio_is_the_part_of_fiellers_set_around_the_estimate(denominator, numerator):
+    fit = ml.mle(lambda means, y: -jnp.sum((y - means) ** 2) / 2, [[denominator, numerator]], np.zeros(2))
+    point = stats.chi2.ppf(0.95, 1)
+    low, high = np.sort(np.roots([denominator**2 - point, -2 * denominator * numerator, numerator**2 - point]))
+    want = [low, high] if denominator**2 > point else [high, np.inf]
+    assert_allclose(fit.delta(lambda means: means[1] / means[0]).confint(method="profile"), want, rtol=1e-4)

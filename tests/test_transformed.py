@@ -112,3 +112,18 @@ def test_many_rows_under_jit_start_on_a_subsample_and_keep_their_derivatives():
     value, slopes = jax.jit(jax.value_and_grad(rate))(weights)
     assert_allclose(value, weights.sum() / (weights @ y), rtol=1e-10)
     assert_allclose(slopes, (1 - value * y) / (weights @ y), rtol=1e-6, atol=1e-14)
+
+
+def test_rows_of_zero_weight_do_not_count():
+    labels, window = np.arange(40) // 4, 1.0 * (np.arange(40) < 16)
+
+    def errors(y, weights):
+        fit = ml.mle(lambda mean, y: -((y - mean) ** 2) / 2, y, 0.0, weights=weights, cov="observed")
+        return jnp.array([fit.nobs, fit.se, fit.with_cov(ml.hac(0)).se, fit.with_cov(ml.cluster(labels)).se])
+
+    residuals = Y[:16] - Y[:16].mean()
+    clustered = np.sqrt(4 / 3 * np.sum(residuals.reshape(4, 4).sum(axis=1) ** 2)) / 16
+    assert_allclose(jax.jit(lambda y: errors(y, window))(Y), [16, 1 / 4, residuals.std() / 4, clustered])
+    traced = jax.jit(errors)
+    assert_allclose(traced(Y, window), [16, 1 / 4, residuals.std() / 4, np.nan])
+    assert np.isnan(traced(Y, np.arange(40) % 2.0)).tolist() == [False, False, True, False]

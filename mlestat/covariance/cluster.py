@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from mlestat.covariance.cells import sum_by_labels
@@ -16,7 +17,7 @@ from mlestat.inputs.data import Data
 from mlestat.inputs.labels import intersect, read_labels
 from mlestat.inputs.layout import listing
 from mlestat.inputs.parts import PartedData
-from mlestat.numerics.arrays import Array, namespace
+from mlestat.numerics.arrays import Array, is_traced, namespace
 
 
 def cluster(*labels: Any) -> Covariance:
@@ -70,10 +71,18 @@ class Cluster(Robust):
 
     def meat(self, vectors: RowVectors) -> Meat:
         if not isinstance(vectors.data, PartedData):
-            return self._meat(vectors.totals(*self.groupings))
+            meat = self._meat(vectors.totals(*self.groupings))
+            return meat._replace(matrix=meat.matrix * self._spoiled_if_empty(vectors.data))
         cells = sum_by_labels(vectors, self.labels)
         grouped = self._grouped(cells.labels)
         return grouped._meat([cells.within(*grouping) for grouping in grouped.groupings])
+
+    def _spoiled_if_empty(self, data: Data) -> Array:
+        """One, or NaN. Under a trace G is fixed before it is known whether any cluster has lost all its rows."""
+        if self.copies is not None or not is_traced(data.frequencies, data.weights):
+            return 1.0
+        sizes = [add_rows(np.zeros(count), codes[:], data.factors) for codes, count in self.groupings]
+        return jnp.where(jnp.concatenate(sizes).all(), 1.0, np.nan)
 
     def _meat(self, sums: Sequence[Array]) -> Meat:
         matrix: Array = 0.0

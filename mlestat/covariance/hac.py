@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from mlestat.covariance.kinds import Covariance, Meat, Robust
@@ -71,7 +72,8 @@ class Hac(Robust):
 
     def bind(self, data: Data) -> "Hac":
         if data.frequencies is not None:
-            raise InputError("ml.hac needs one row for each period, so it cannot be used with frequencies=.")
+            traced = ' or, under jit, vmap or grad, with missing="drop"' * data.is_traced
+            raise InputError(f"ml.hac needs one row for each period, so it cannot be used with frequencies={traced}.")
         if data.is_joint:
             raise InputError("ml.hac needs the rows in time order in one process, but several processes share them.")
         if self.bandwidth is not None and self.bandwidth > data.rows:
@@ -94,6 +96,10 @@ class Hac(Robust):
         matrix: Array = 0.0
         for earlier, rows in _with_history(vectors, len(weights)):
             matrix += products(rows, weights) - (products(rows[:earlier], weights) if earlier else 0.0)
+        if is_traced(vectors.data.weights):  # rows of zero weight are still there, which is harmless only at the ends
+            counted = vectors.data.factors != 0
+            is_unbroken = jnp.diff(1 * counted, prepend=0).clip(0).sum() == 1
+            matrix *= jnp.where(counted.all() if self.bandwidth is None else is_unbroken, 1.0, np.nan)
         chosen = "automatic " * (self.bandwidth is None) + "bandwidth"
         chosen += "" if is_traced(tuned.bandwidth) else f" {tuned.bandwidth:.4g}"
         return Meat(matrix, f"HAC ({_KERNELS[self.kernel].title} kernel, {chosen}, no prewhitening or correction)")

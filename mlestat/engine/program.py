@@ -27,6 +27,8 @@ COMPILER_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     # The blocks already keep the cores busy, so the steps of one tile are best run in turn.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # Summing the few rows of a tile as a tree gains no digits that matter, and takes a fifth of the time.
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
 }
 
 

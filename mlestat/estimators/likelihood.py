@@ -74,6 +74,8 @@ class Likelihood(Problem):
         )
 
     def check(self, covariance: Covariance) -> None:
+        if isinstance(covariance, Robust):
+            self.data.require_several("A robust covariance")
         if isinstance(covariance, Integrated):
             covariance.kernel(self.function)
         if isinstance(covariance, Declared):

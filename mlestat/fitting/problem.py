@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mlestat.covariance.kinds import Covariance, Meat, OuterProduct, Sandwich, Variance
+from mlestat.covariance.kinds import Covariance, Meat, OuterProduct, Robust, Sandwich, Variance
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.vectors import RowVectors
 from mlestat.errors import InputError
@@ -117,6 +117,11 @@ class Problem(ABC):
     @abstractmethod
     def variance(self, natural: Array, basis: Array, covariance: Covariance) -> Variance: ...
 
+    def spread_factor(self, covariance: Covariance) -> Array:
+        """One; or NaN for a robust covariance of a single observation, whose score is zero whatever the errors."""
+        is_blind = isinstance(covariance, Robust) & (self.data.nobs < 2)
+        return namespace(is_blind).where(is_blind, np.nan, 1.0)
+
     @abstractmethod
     def scores(self, natural: Array) -> Array:
         """One row per observation and one column per element."""
@@ -196,5 +201,6 @@ class Solution:
             if outcome.cause.status.ok:
                 raise
             basis, meat = basis * np.nan, Meat(np.eye(basis.shape[1]), "none")
+        basis = basis * self.problem.spread_factor(self.covariance)
         unknown = outcome.culprits & (outcome.cause is not Cause.KINK)
         return Variance(namespace(basis).where((unknown & ~held)[:, None], np.nan, basis), meat)

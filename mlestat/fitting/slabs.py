@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mlestat.covariance.kinds import Covariance
 from mlestat.covariance.units import Units
@@ -15,7 +14,8 @@ from mlestat.engine.program import COMPILER_OPTIONS, Program
 from mlestat.fitting.problem import Problem
 from mlestat.numerics.arrays import Array, choose
 from mlestat.solver import newton
-from mlestat.solver.ascent import WELL_CONDITIONED
+from mlestat.solver.ascent import WELL_CONDITIONED, bfgs_update
+from mlestat.solver.loop import begin_traced
 from mlestat.solver.newton import State, Strategy
 from mlestat.solver.objective import Objective
 
@@ -24,8 +24,6 @@ _MOST_FRUGAL = 16  # parameters
 _MOST_SOLVERS = 16  # kept for each program
 _MOST_GRADIENT_STEPS = 8
 _NEAR = 1e-13  # a decrement from which one more Hessian is likely to give the certificate
-# A fit in a slab has few rows. Summing them as a tree gains no digits that matter, and takes a fifth of the time.
-_OPTIONS = COMPILER_OPTIONS | {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 
 
 class Rows(NamedTuple):
@@ -79,7 +77,7 @@ class SlabSolver:
 
     def __init__(self, problem: Problem, covariance: Covariance | None) -> None:
         self.problem, self.covariance, self.label = problem, covariance, ""
-        self.run: Callable[..., Results] = jax.jit(self._solve_slab, compiler_options=_OPTIONS)
+        self.run: Callable[..., Results] = jax.jit(self._solve_slab, compiler_options=COMPILER_OPTIONS)
 
     @staticmethod
     def find(problem: Problem, covariance: Covariance, program: Program) -> "SlabSolver":
@@ -104,7 +102,7 @@ class SlabSolver:
         strategy = Strategy(patience=limits.patience, frugal=start.size <= _MOST_FRUGAL)
         prepared: Any = problem.prepare(jnp.where(jnp.isnan(start), problem.start(), start), strategy)
         problem, is_resample = problem.settled(prepared[0]), rows.units is not None
-        state = _begin(problem.objective, prepared[1], strategy)
+        state = begin_traced(problem.objective, prepared[1], strategy)
         if is_resample:
             state = _aim_by_gradients(problem.objective, state)
         state = _climb(problem.objective, state, strategy, limits.stragglers)
@@ -121,7 +119,7 @@ class SlabSolver:
             point=jnp.where(solved, point, state.point),
             root=root,
             estimate=natural,
-            basis=basis,
+            basis=basis * problem.spread_factor(covariance),
             meat=meat,
             loglik=jnp.nan if loglik is None else loglik,
             iterations=state.iterations,
@@ -129,14 +127,6 @@ class SlabSolver:
             running=(state.running | (state.iterations >= limits.patience) | plain) & ~solved,
             stumbled=jnp.isfinite(state.evaluation.value) & ~state.evaluation.is_finite,
         )
-
-
-def _begin(objective: Objective, start: Array, strategy: Strategy) -> State:
-    """The start is moved by a hair, off any point of symmetry or wrong derivative."""
-    offsets = 1e-7 * np.random.default_rng(0).uniform(0.5, 1, start.size)
-    start = start + offsets * jnp.where(start == 0, 1e-6, start)
-    first = objective.evaluate(start)
-    return newton.init(start, first, strategy, objective.unit(first))
 
 
 def _climb(objective: Objective, state: State, strategy: Strategy, stragglers: Array) -> State:
@@ -167,9 +157,7 @@ def _aim_by_gradients(objective: Objective, state: State) -> State:
 
     def advance(last: _Secant) -> _Secant:
         slope = objective.gradient(state.point + root @ last.target) @ root
-        fall = last.slope - slope
-        projector = jnp.eye(fall.size) - jnp.outer(last.move, fall) / (last.move @ fall)
-        inverse = projector @ last.inverse @ projector.T + jnp.outer(last.move, last.move) / (last.move @ fall)
+        inverse = bfgs_update(last.inverse, last.move, last.slope - slope)
         move = inverse @ slope
         decrement, before = slope @ move, last.slope @ last.move
         is_far = decrement**2 / before > _NEAR * state.unit

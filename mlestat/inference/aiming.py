@@ -39,6 +39,7 @@ def _jump(
     points, roots = np.tile(outcome.point, (count, 1)), np.tile(outcome.root, (count, 1, 1))
     values, rows = map(np.concatenate, zip(*(quantity.first(solution.natural) for quantity in quantities)))
     directions, gradients = rows @ parameters.jacobian(outcome.point), np.zeros_like(points)
+    estimates = values.copy()
     curvatures, excess, running = np.zeros_like(roots), np.full(count, critical**2), np.ones(count, bool)
     limits, (before, drifts) = np.full(count, np.nan), np.full((2, count), np.inf)
     for _ in range(10):
@@ -65,7 +66,7 @@ def _jump(
         changes = _inverse_roots(roots[live].mT @ curvatures[live] @ roots[live])
         roots[live] @= changes
         drifts[live] = np.linalg.norm(changes - np.eye(outcome.point.size), axis=(1, 2))
-    return limits
+    return np.where(sides * (limits - estimates) > 0, limits, np.nan)  # a jump over a pole ends on the other side
 
 
 def _inverse_roots(matrices: np.ndarray) -> np.ndarray:

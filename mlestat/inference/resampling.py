@@ -122,6 +122,7 @@ def choose_resamples(
     if method == "blocks":
         units = BlockUnits(data.rows, _block_length(solution, block_length))
     if method != "parametric":
+        data.require_several("Resampling")
         return Resamples(problem.recentred(solution.natural), covariance, units, reps, seed)
     if not callable(simulate := simulate or getattr(problem, "simulator", None)):
         raise InputError("A parametric bootstrap needs simulate=, a function of (key, params, row).")

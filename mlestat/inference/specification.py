@@ -49,6 +49,7 @@ def require_same_rows(one: Solution, other: Solution) -> None:
 def effective_parameters(solution: Solution) -> float:
     """The trace in Takeuchi's criterion, which is the count of parameters if the model is right."""
     require_plain_likelihood(solution, "TIC")
+    solution.problem.data.require_several("TIC")
     return float(np.trace(solution.problem.variance(solution.natural, solution.basis, Sandwich()).meat.matrix))
 
 

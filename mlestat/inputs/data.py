@@ -87,6 +87,13 @@ class Data:
     def require_in_memory(self, purpose: str) -> None:
         """Refuses what needs all rows at once, if they come in parts."""
 
+    def require_several(self, purpose: str) -> None:
+        if self.length == 1 and self.frequencies is None:
+            raise InputError(
+                f"{purpose} needs the variation between rows, and there is only one. If that row holds a whole "
+                "series, use the observed information, or a bootstrap with simulate=."
+            )
+
     def rescaled(self, scale: float) -> "Data":
         """With the sampling weights, as they were given, over this scale."""
         if self.weights is None:
@@ -208,7 +215,7 @@ class Data:
             counted = jnp.asarray(absent) == 0
             rows = jnp.where(counted, jnp.arange(self.length), jnp.argmax(counted))
             arrays = {key: array[rows] for key, array in arrays.items()}
-        factors = {option: jnp.where(arrays[option] < 0, jnp.nan, arrays.pop(option)) for option in options}
+        factors: Any = {option: jnp.where(arrays[option] < 0, jnp.nan, arrays.pop(option)) for option in options}
         if counted is not None:
             given = factors.get("frequencies", self.frequencies)
             factors["frequencies"] = counted * (1.0 if given is None else given)

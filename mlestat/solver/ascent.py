@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlestat.numerics.arrays import Array
+from mlestat.numerics.arrays import Array, choose
 from mlestat.solver import newton
 from mlestat.solver.newton import Curvature, Evaluation, State, Strategy
 from mlestat.solver.objective import Evaluator, Objective
@@ -151,7 +151,5 @@ def _follow_gradients(
 def bfgs_update(inverse: Array, move: Array, fall: Array) -> Array:
     """The inverse curvature that also explains the fall of the gradient over the last move."""
     product = move @ fall
-    if not product > 0:
-        return inverse
-    projector = np.eye(move.size) - np.outer(move, fall) / product
-    return projector @ inverse @ projector.T + np.outer(move, move) / product
+    projector = np.eye(move.size) - move[:, None] * fall / product
+    return choose(product > 0, projector @ inverse @ projector.T + move[:, None] * move / product, inverse)

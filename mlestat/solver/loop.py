@@ -24,14 +24,17 @@ class Approach(NamedTuple):
         return self.point + 1e-4 * self.root.sum(axis=1)
 
 
-def climb_traced(objective: Objective, start: Array, strategy: Strategy) -> State:
+def begin_traced(objective: Objective, start: Array, strategy: Strategy) -> State:
     """The start is moved by a hair, off any point of symmetry or wrong derivative."""
     offsets = 1e-7 * np.random.default_rng(0).uniform(0.5, 1, start.size)
     start = start + offsets * jnp.where(start == 0, 1e-6, start)
     first = objective.evaluate(start)
-    state = newton.init(start, first, strategy, objective.unit(first))
+    return newton.init(start, first, strategy, objective.unit(first))
+
+
+def climb_traced(objective: Objective, start: Array, strategy: Strategy) -> State:
     advance = lambda state: newton.step(state, objective.evaluate(state.trial), strategy)
-    return jax.lax.while_loop(lambda state: state.running, advance, state)
+    return jax.lax.while_loop(lambda state: state.running, advance, begin_traced(objective, start, strategy))
 
 
 def approach(objective: Objective, start: Array, strategy: Strategy | None) -> Approach | None:
