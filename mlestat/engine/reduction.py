@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import reduce as fold
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -149,7 +150,8 @@ def _totals(rows: kernels.Rows, parameters: Array) -> Any:
     values = kernels.values(rows, parameters)
     if values.shape[1] > _FEW:
         return (values.T @ rows.weights)[:, None]
-    return [_in_lanes(values[:, i] * rows.weights) for i in range(values.shape[1])]
+    weights = jax.lax.optimization_barrier(rows.weights)  # or they are made one by one, in the loop of a logarithm
+    return [_in_lanes(values[:, i] * weights) for i in range(values.shape[1])]
 
 
 def _moments(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Any, Any]:

@@ -132,16 +132,20 @@ class _Steps:
         """
         if self.strategy is not None or not point.size:
             return None
-        objective, lengths = Objective(Distance(self.conditions, weight, exact=False), self.parameters), [np.inf]
-        while (evaluation := objective.evaluate(point)).is_finite:
+        parameters, criterion, lengths = self.parameters, Distance(self.conditions, weight, exact=False), [np.inf]
+        while True:
+            directions = parameters.jacobian(point)
+            if not (evaluation := criterion.along(parameters.natural(point), directions)).is_finite:
+                return None
             root, eigenvalues = decompose(evaluation.hessian)
-            lengths.append(length := np.linalg.norm(evaluation.gradient @ root))
-            if not (eigenvalues[0] > WELL_CONDITIONED and length < lengths[-2] / 4):
-                break
+            slope = evaluation.gradient @ directions @ root
+            lengths.append(length := np.linalg.norm(slope))
+            # On the way to a limit at infinity, steps shrink by a factor of only e.
+            if not (eigenvalues[0] > WELL_CONDITIONED and length < lengths[-2] * (0.25 if length < 1 else 0.8)):
+                return None
             if length < _STILL or (loose and length < min(0.1, lengths[1] / 10)):
                 return Approach(point, root, np.True_, np.int64(len(lengths) - 2))
-            point = point + root @ (evaluation.gradient @ root)
-        return None
+            point = point + root @ slope
 
     def iterate(self, found: Approach) -> Stage:
         """Weigh and minimise in turn, until the estimate stays put, or moves only by rounding."""
