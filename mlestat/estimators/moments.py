@@ -166,11 +166,16 @@ def _expectation(statistic: Statistic, mean: Any, params: Any, layout: Layout) -
     if isinstance(mean, IntegratedMean):
         flat = lambda x: flatten_result(statistic(x), "statistic")[0].ravel()
         return mean.support.expectation(flat, lambda x: mean.logpdf(params, x))
-    expected, own = flatten_result(mean(params), "mean")
+    return in_order_of(layout, "statistic", mean(params), "mean")
+
+
+def in_order_of(layout: Layout, owner: str, result: Any, role: str) -> Array:
+    """A result as a vector that matches another. Two dicts are matched by key, and anything else by position."""
+    values, own = flatten_result(result, role)
     if len(own.names) != len(layout.names):
-        raise InputError(f"statistic gives {len(layout.names)} numbers, but mean gives {len(own.names)}.")
+        raise InputError(f"{owner} gives {len(layout.names)} numbers, but {role} gives {len(own.names)}.")
     if not isinstance(layout.outline.container, tuple) or not isinstance(own.outline.container, tuple):
-        return expected.ravel()
+        return values.ravel()
     if set(own.names) != set(layout.names):
-        raise InputError(f"statistic gives {list(layout.names)}, but mean gives {list(own.names)}.")
-    return expected.ravel()[jnp.array([own.names.index(name) for name in layout.names])]
+        raise InputError(f"{owner} gives {list(layout.names)}, but {role} gives {list(own.names)}.")
+    return values.ravel()[jnp.array([own.names.index(name) for name in layout.names])]

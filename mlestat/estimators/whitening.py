@@ -45,6 +45,8 @@ def whiten(variance_in: Callable[[Array], Array], guess: Array, jacobian: Array,
         return Whitening(basis @ vectors / xp.sqrt(divisors), still)
 
     basis, null = branch(xp.all(null | (eigenvalues > _ACCURATE)), lambda: Whitening(basis, null), refine)
+    if xp is np and not null.any():
+        return Whitening(basis, null)
     jacobian = xp.nan_to_num(jacobian, posinf=0.0, neginf=0.0)
     slopes = basis.T @ jacobian
     slopes = xp.where(null[:, None] & (abs(slopes) < 1e-9 * abs(basis.T) @ abs(jacobian)), 0.0, slopes)

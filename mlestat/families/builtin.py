@@ -49,6 +49,7 @@ class BuiltIn(Family):
     draw: Callable[[Array, Params, tuple[int, ...]], Array]
     below: Formula | None = None  # the log of the mass up to a point inside the support
     above: Formula | None = None
+    period: float | None = None
     trials: str | None = None  # a whole number that bounds the support, and so must be fixed
     caution: Callable[[Params], str | None] = lambda _: None
 
@@ -78,10 +79,6 @@ class BuiltIn(Family):
         if len(own) > len(wanted) or any(have not in (1, want) for have, want in zip(own[::-1], wanted[::-1])):
             raise InputError(f"The parameters describe distributions of shape {own}, which does not fit {wanted}.")
         return self._sample(key, params, wanted)
-
-    def unwrap(self, params: Params, x: Array) -> Array:
-        period = self.domain.period
-        return x if period is None else x - period * np.round((x - params["loc"]) / period)
 
     @property
     def is_discrete(self) -> bool:

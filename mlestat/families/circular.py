@@ -86,7 +86,7 @@ def _draw(key: Array, p: Params, shape: Shape) -> Array:
 von_mises = BuiltIn(
     "von_mises",
     {"loc": 0.0, "kappa": positive(1.0)},
-    Domain("angles in radians", period=2 * math.pi),
+    Domain("angles in radians"),
     Sufficient(
         statistic=_point,
         kernel=_kernel,
@@ -98,4 +98,5 @@ von_mises = BuiltIn(
     draw=_draw,
     below=lambda p, x: _log_beyond(p["kappa"], p["loc"] - x),
     above=lambda p, x: _log_beyond(p["kappa"], x - p["loc"]),
+    period=2 * math.pi,
 )

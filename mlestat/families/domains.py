@@ -17,7 +17,6 @@ class Domain:
     lower: float = -math.inf
     upper: Callable[[Params], Array] = lambda _: math.inf
     has_lower: bool = False  # whether the lower end belongs to it
-    period: float | None = None
 
     is_discrete: ClassVar[bool] = False
     axes: ClassVar[int] = 0  # of one observation

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.kinds import as_covariance
 from mlestat.engine.binding import attach
@@ -30,6 +32,7 @@ _traces: "Memo[tuple[Trace, Pooling | None]]" = Memo()
 
 class Family(ABC):
     moments: Moments
+    period: float | None = None  # of values that are angles, and of the parameter `loc`
 
     @jointly
     def fit(
@@ -109,7 +112,7 @@ class Family(ABC):
 
     def unwrap(self, params: Any, x: Array) -> Array:
         """The values as the distribution function takes them. That changes only angles."""
-        return x
+        return x if self.period is None else x - self.period * np.round((x - params["loc"]) / self.period)
 
     @property
     @abstractmethod

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from mlestat.engine.tracing import flatten_result
 from mlestat.errors import InputError
+from mlestat.estimators.moments import in_order_of
 from mlestat.families.arguments import numbers
 from mlestat.fitting.traced import implicit
 from mlestat.inputs.parameters import Parameters
@@ -41,15 +42,10 @@ def inverse(f: Callable[[Any], Any], init: Any) -> Callable[[Any], Any]:
     @jax.jit
     def solve(y: Any) -> tuple[Array, Array]:
         def sides(free: Array) -> tuple[Array, Array]:
-            value = f(parameters.layout.unflatten(parameters.natural(free)))
-            (own, layout), (goal, wanted) = flatten_result(value, "f"), flatten_result(y, "y")
+            own, layout = flatten_result(f(parameters.layout.unflatten(parameters.natural(free))), "f")
             if own.size != free.size:
                 raise InputError(f"f gives {own.size} numbers for {free.size} free ones, so it has no inverse.")
-            has_keys = all(isinstance(each.outline.container, tuple) for each in (layout, wanted))
-            if goal.size != own.size or (has_keys and set(layout.names) != set(wanted.names)):
-                raise InputError(f"f gives {list(layout.names)}, but y holds {list(wanted.names)}.")
-            order = [wanted.names.index(name) for name in layout.names] if has_keys else range(own.size)
-            return own.ravel(), goal.ravel()[jnp.array(order)]
+            return own.ravel(), in_order_of(layout, "f", y, "y")
 
         residual, start = lambda free: jnp.subtract(*sides(free)), jnp.asarray(parameters.start)
         point, found = without_derivatives(lambda: _search(residual, start, abs(sides(start)[1])))

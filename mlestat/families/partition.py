@@ -8,9 +8,8 @@ import numpy as np
 
 from mlestat.errors import InputError
 from mlestat.numerics.arrays import Array, is_traced, repeat
-from mlestat.solver import newton
 from mlestat.solver.ascent import climb
-from mlestat.solver.newton import Evaluation, Strategy
+from mlestat.solver.newton import Evaluation, Strategy, decompose
 from mlestat.solver.objective import Criterion, Objective
 
 _MOST_MIXED = 4  # elements, up to which every pattern of signs is tried as a start
@@ -84,15 +83,14 @@ def follow_walls(objective: Objective, start: Array, walls: Any) -> tuple[Array,
     (normals, offsets), eta = walls(), parameters.natural(ascent.state.point)
     variances = np.sum(normals @ -criterion.evaluate(eta).hessian * normals, axis=1) / criterion.rows
     steps = 0.1 * normals / np.sqrt(variances)[:, None]  # each moves the log-density by about a tenth
-    point = parameters.place(eta - steps[offsets - normals @ eta < np.sum(normals * steps, axis=1)].sum(axis=0))
+    is_near = offsets - normals @ eta < np.sum(normals * steps, axis=1)
+    point = parameters.place(eta - steps[is_near].sum(axis=0))
     for weight in _WEIGHTS * criterion.rows / 100:
-        walled = Walled(criterion, normals, offsets, weight)
-        ascent = climb(
-            Objective(walled, parameters).evaluate, point, Strategy(patience=100, tolerance=weight / 100), 1.0
-        )
+        walled, strategy = Walled(criterion, normals, offsets, weight), Strategy(patience=100, tolerance=weight / 100)
+        ascent = climb(Objective(walled, parameters).evaluate, point, strategy, 1.0)
         if ascent is None or not ascent.state.decrement < weight:
             return start, None
         point, plain = ascent.state.point, objective.evaluate(ascent.state.point)
-        if np.sum((plain.gradient @ newton.decompose(plain.hessian).root) ** 2) > 1e4 * weight:
+        if np.sum((plain.gradient @ decompose(plain.hessian).root) ** 2) > 1e4 * weight:
             return point, walled
     return point, None

@@ -36,7 +36,8 @@ class Pooling:
     form: Sufficient
     layout: Layout  # of the statistic
     features: Trace  # of a row: the statistic, and then any log base measure
-    pooled: Trace  # the mean of the kernel. Its row is the statistic's mean, with the covariance if that matters.
+    pooled: Trace  # the mean of the kernel
+    row: Data  # the form of its row: the statistic's mean, with the covariance if that matters
 
     @classmethod
     def of(cls, model: Model, data: Data) -> "Pooling":
@@ -55,31 +56,36 @@ class Pooling:
             return form.kernel(params, mean) + (form.spread(params, *covariance) if form.spread else 0.0)
 
         of_rows = trace(features, Parameters(0.0).layout, data, "statistic")
-        size = len(layouts[-1].names)
-        blank = Summary(layouts[-1].unflatten(np.zeros(size)), np.zeros((size, size)) if form.spread else None)
-        return cls(form, layouts[-1], of_rows, trace(pooled, model.parameters.layout, _row(blank), "log_partition"))
+        layout, size = layouts[-1], len(layouts[-1].names)
+        mean = layout.unflatten(np.zeros((1, size)), axis=1)
+        row = Data.read((mean, np.zeros((1, size, size))) if form.spread else (mean,))
+        return cls(form, layout, of_rows, trace(pooled, model.parameters.layout, row, "log_partition"), row)
 
     def summarise(self, function: RowFunction) -> Summary | None:
         """One pass over the rows. None if something in it is not finite."""
-        features, data, form, size = function.alongside(self.features), function.data, self.form, len(self.layout.names)
-        covariance = squared = None
+        features, data, form = function.alongside(self.features), function.data, self.form
         if data.is_traced:
             values = features.collect(kernels.values, reduction.anywhere(features))
             shares = jnp.ones(data.rows) * data.factors / data.nobs
             mean = values[0] + shares @ (values - values[0])
-            covariance = ((values - mean).T * shares) @ (values - mean) if form.spread else None
-        elif form.spread or form.is_users or data.is_streamed:
-            scatter, squared = reduction.scatters(features)
-            if not scatter.is_finite:
-                return None
-            mean, covariance = scatter.mean, scatter.covariance if form.spread else None
-            if form.is_users and (scatter.head(size).cancels or abs(mean[size:].sum()) > LARGEST_TERMS):
-                raise InputError(reduction.CANCELLATION)
-            squared = scatter if data.is_streamed and data.weights is None else squared
-            squared = None if not squared or form.spread or scatter.head(size).cancels else squared.head(size)
-        elif not np.isfinite(mean := reduction.mean(features)).all():
+            return self._summary(mean, ((values - mean).T * shares) @ (values - mean) if form.spread else None)
+        if not (form.spread or form.is_users or data.is_streamed):
+            return self._summary(mean) if np.isfinite(mean := reduction.mean(features)).all() else None
+        scatter, squared = reduction.scatters(features)
+        if not scatter.is_finite:
             return None
-        return Summary(self.layout.unflatten(mean[:size]), covariance, mean[size:].sum(), squared)
+        summary, size = self._summary(scatter.mean, scatter.covariance if form.spread else None), len(self.layout.names)
+        if form.spread:
+            return summary
+        cancels = scatter.head(size).cancels
+        if form.is_users and (cancels or abs(summary.base) > LARGEST_TERMS):
+            raise InputError(reduction.CANCELLATION)
+        squared = scatter if data.weights is None else squared
+        return summary._replace(squared=squared.head(size)) if data.is_streamed and squared and not cancels else summary
+
+    def _summary(self, mean: Array, covariance: Array | None = None) -> Summary:
+        size = len(self.layout.names)
+        return Summary(self.layout.unflatten(mean[:size]), covariance, mean[size:].sum())
 
     def refuse_not_finite(self, function: RowFunction) -> None:
         def check(part: RowFunction) -> None:
@@ -93,10 +99,7 @@ class Pooling:
 
     def expected(self, params: Any) -> Summary:
         """What the rows would give on average, but for the base measure."""
-        if self.form.spread is None:
-            return Summary(self.form.expected(params))
-        mean, covariance = self.form.expected(params)
-        return Summary(mean, jnp.atleast_2d(covariance))
+        return Summary(*self.form.expected(params)) if self.form.spread else Summary(self.form.expected(params))
 
     def criterion(self, summary: Summary, nobs: Array, is_traced: bool, parameters: Layout) -> "PooledSum":
         """The log-likelihood of so many rows."""
@@ -107,8 +110,11 @@ class Pooling:
                 return 1.0
             return 1 + self.form.size(parameters.unflatten(natural), summary.mean)
 
-        row = replace(_row(summary), is_traced=is_traced).with_factors(namespace(nobs).full(1, nobs, float), None)
-        return PooledSum(RowFunction(self.pooled, row), summary.base, size, self.form.walls is not None)
+        parts = enumerate(jax.tree.leaves((summary.mean, summary.covariance)))
+        values = {i: namespace(part).reshape(part, self.row.columns[i].shape) for i, part in parts}
+        row = self.row.with_values(values, namespace(nobs).full(1, nobs, float))
+        function = RowFunction(self.pooled, replace(row, is_traced=is_traced))
+        return PooledSum(function, summary.base, size, self.form.walls is not None)
 
     def stand_in(self, scatter: reduction.Scatter) -> RowFunction:
         """The kernel on a few rows, whose scores have the same scatter as those of all."""
@@ -139,8 +145,3 @@ class PooledSum(RowSum):
     def _completed(self, own: Evaluation, natural: Array) -> Evaluation:
         magnitude = own.magnitude + self.rows * self.size(natural)
         return own._replace(value=own.value + self.rows * self.base, magnitude=magnitude)
-
-
-def _row(summary: Summary) -> Data:
-    parts = (summary.mean,) if summary.covariance is None else (summary.mean, summary.covariance)
-    return Data.read(jax.tree.map(lambda part: namespace(part).asarray(part)[None], parts))

@@ -110,8 +110,7 @@ class FamilyProblem(Problem):
     @property
     def periods(self) -> np.ndarray | None:
         """Of each element that is an angle, and zero for the others."""
-        period = getattr(getattr(self.family, "domain", None), "period", None)
-        return period and period * (np.array(self.parameters.layout.names) == "loc")
+        return self.family.period and self.family.period * (np.array(self.parameters.layout.names) == "loc")
 
     @property
     def simulator(self) -> Any:
