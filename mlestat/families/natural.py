@@ -23,7 +23,7 @@ from mlestat.inputs.constraints import Constrained
 from mlestat.inputs.data import Data
 from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import Array
-from mlestat.numerics.support import Support
+from mlestat.numerics.support import Support, extremes
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,10 +132,8 @@ class ExponentialFamily(Family):
         assert self.support is not None
         return self.support.log_integral(partial(self._log_unnormalised, eta))
 
-    def _walls(self) -> tuple[np.ndarray, np.ndarray]:
+    def _walls(self, points: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mass must fall off towards each end of the support, which is a linear condition on `eta`."""
-        assert self.support is not None
-        points, distances = self.support.extremes()
         both = lambda x: jnp.append(self._statistic(x), self._log_base(x))
         outer, inner = np.asarray(jax.jit(jax.vmap(jax.vmap(both)))(points.T))
         rises = np.nan_to_num(np.where(np.isinf(outer), outer, outer - inner))
@@ -145,13 +143,14 @@ class ExponentialFamily(Family):
 
     @property
     def _form(self) -> Sufficient:
+        ends = None if self.support is None else extremes(self.support)
         return Sufficient(
             statistic=self._statistic,
             kernel=lambda eta, statistic: _product(eta, statistic) - self._log_partition(eta),
             expected=self.mean,
             log_base=None if self.log_base is None else lambda _, x: self._log_base(x),
             size=lambda eta, mean: np.abs(np.ravel(eta)) @ np.abs(np.ravel(mean)),
-            walls=self._walls if self.support and not self.support.is_finite else None,
+            walls=None if ends is None else partial(self._walls, *ends),
         )
 
     @property

@@ -101,15 +101,6 @@ class Support:
         return not isinstance(self._domain, Continuum)
 
     @property
-    def is_finite(self) -> bool:
-        return isinstance(self._domain, tuple)
-
-    def extremes(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each end, the last point that is integrated and one further in, and their distances to its anchor."""
-        assert not isinstance(self._domain, tuple)
-        return self._domain.extremes()
-
-    @property
     def inner(self) -> Array:
         """Some point of the support that is not an end of an interval."""
         if not isinstance(domain := self._domain, Continuum):
@@ -196,6 +187,11 @@ class Support:
             return "Support.counts"
         interval = f"interval({self._domain.lower}, {self._domain.upper})"
         return "Support." + {Support.real: "real", Support.positive: "positive"}.get(self, interval)
+
+
+def extremes(support: Support) -> tuple[np.ndarray, np.ndarray] | None:
+    """For each end, the last point that is integrated and one further in, and their distances to its anchor."""
+    return None if isinstance(support._domain, tuple) else support._domain.extremes()
 
 
 @jax.jit
