@@ -47,7 +47,9 @@ def moments_of(kernel: Callable[..., Array]) -> Callable[..., tuple[Array, Array
     def moments(rows: Rows, power: Array, centre: Array, *arguments: Array) -> tuple[Array, Array]:
         vectors = kernel(rows, *arguments) - centre
         squared = rows.weights**2 / jnp.where(rows.frequencies > 0, rows.frequencies, 1)
-        return rows.weights @ vectors, (vectors * jnp.where(power == 2, squared, rows.weights)[:, None]).T @ vectors
+        weighted = vectors * jnp.where(power == 2, squared, rows.weights)[:, None]
+        # XLA's matrix product is half as quick if it has to transpose by itself.
+        return rows.weights @ vectors, jax.lax.optimization_barrier(vectors.T) @ weighted
 
     return moments
 

@@ -24,7 +24,7 @@ from mlestat.numerics.jaxprs import raw_bits
 
 _SUBSAMPLE_SHARE, _LARGEST_SUBSAMPLE = 8, 1 << 17
 _ROWS_PER_PARAMETER = 60
-_SMALL_WORK = 500_000
+_SMALL_WORK = 300_000
 _OVERFLOWING = 1e100
 
 
@@ -95,7 +95,7 @@ class RowFunction:
 
     def subsample(self) -> "RowFunction | None":
         """The function on rows spread over all the data, if there are enough for that to pay."""
-        least = max(_ROWS_PER_PARAMETER * sum(leaf.size for leaf in self.program.graph.leaves), 1500)
+        least = max(_ROWS_PER_PARAMETER * sum(leaf.size for leaf in self.program.graph.leaves), 1000)
         size = min(self.data.rows // _SUBSAMPLE_SHARE, max(_LARGEST_SUBSAMPLE, 10 * least))
         return self.sample(size) if size >= least else None
 
