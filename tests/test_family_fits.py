@@ -249,3 +249,10 @@ def test_a_stream_of_any_family_is_checked_by_row():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ml.InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("far", [1e7, 999_999_999])
+def test_a_first_row_that_is_far_out_and_hardly_counts_costs_no_digits(far):
+    values = np.random.default_rng(0).normal(size=1000)
+    fit = ml.families.normal.fit(np.append(far, values), weights=np.append(1e-30, np.ones(1000)))
+    assert_allclose([fit.params["mean"], fit.params["sd"]], [values.mean(), values.std()], rtol=1e-9)

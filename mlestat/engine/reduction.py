@@ -21,6 +21,7 @@ _SINGULAR = 1e-11  # an eigenvalue of the features' correlations that leaves fiv
 _FAR = 1e3  # a mean of this many standard deviations can be the cause of it
 _UNDERFLOW = 1e-200  # a smaller sum of squared weights may have lost digits
 _FEW, _LANES = 3, 512
+_MOST_PASSES = 4
 
 CANCELLATION = (
     "Rounding has destroyed the answer: the statistic is so far from zero, for its spread, that its "
@@ -133,8 +134,13 @@ def _scatter(part: Any) -> Scatter:
     data, size = part.data, part.program.graph.output.size
     first = replace(data, kept=np.zeros(1, int) if data.kept is None else data.kept[:1], frequencies=None, weights=None)
     origin = np.sum(part.on(first).sum(_moments, anywhere(part), np.zeros(size))[0], axis=-1)
-    shift, products = (np.sum(lanes, axis=-1) / data.mass for lanes in part.sum(_moments, anywhere(part), origin))
-    return Scatter(data.mass, origin + shift, products - np.outer(shift, shift))
+    for _ in range(_MOST_PASSES):
+        sums = part.sum(_moments, anywhere(part), origin)
+        shift, products = (np.sum(lanes, axis=-1) / data.mass for lanes in sums)
+        origin, covariance = origin + shift, products - np.outer(shift, shift)
+        if not (shift**2 > 100 * covariance.diagonal()).any():  # or that row lay far out, and its distance cancels
+            break
+    return Scatter(data.mass, origin, covariance)
 
 
 def _merge_all(lists: Iterable[list[Scatter]]) -> list[Scatter]:

@@ -100,8 +100,8 @@ class Coupled(ABC):
     @partial(jax.jit, static_argnums=0)
     def derivatives(self, free: Array, values: Array, gradient: Array) -> tuple[Array, Array]:
         """The Jacobian, and the Hessian of `gradient @ constrain(free)`."""
-        jacobian = jax.jacfwd(lambda free: self.constrain(free, values))
-        return jacobian(free), jax.jacfwd(lambda free: gradient @ jacobian(free))(free)
+        constrain = lambda free: self.constrain(free, values)
+        return jax.jacfwd(constrain)(free), jax.hessian(lambda free: gradient @ constrain(free))(free)
 
 
 def _break_stick(logits: Array) -> Array:
