@@ -13,7 +13,6 @@ import numpy as np
 
 from mlestat.engine.simulation import require_count
 from mlestat.errors import InputError
-from mlestat.families.arguments import numbers
 from mlestat.families.domains import Domain, Params, adds_to_one
 from mlestat.families.family import Family, only_column
 from mlestat.families.forms import Formula, Moments, Plain, Sufficient
@@ -25,6 +24,7 @@ from mlestat.inputs.layout import listing, suggest
 from mlestat.inputs.parameters import Parameters
 from mlestat.inputs.transforms import Simplex
 from mlestat.numerics.arrays import Array, is_traced
+from mlestat.numerics.elementwise import as_float
 
 _MOST_CATEGORIES = 1000  # that are taken from the data
 
@@ -55,18 +55,18 @@ class BuiltIn(Family):
 
     def logpdf(self, params: Params, x: Any) -> Array:
         """The logarithm of the density, or of the probability for a discrete family."""
-        params, x = self._read(params), numbers(x, "x")
+        params, x = self._read(params), as_float(x, "x")
         if self.domain.axes and x.shape[-1:] != (self._size(params),):
             raise InputError(f"x must have {self._size(params)} numbers on its last axis, not the shape {x.shape}.")
         return self._logpdf(params, x)
 
     def logcdf(self, params: Params, x: Any) -> Array:
         """The logarithm of the chance of a value up to and including x."""
-        return self._log_tail(self._read(params), numbers(x, "x"), is_upper=False)
+        return self._log_tail(self._read(params), as_float(x, "x"), is_upper=False)
 
     def logsf(self, params: Params, x: Any) -> Array:
         """The logarithm of the chance of a value above x."""
-        return self._log_tail(self._read(params), numbers(x, "x"), is_upper=True)
+        return self._log_tail(self._read(params), as_float(x, "x"), is_upper=True)
 
     def sample(self, key: Array, params: Params, shape: int | Sequence[int] | None = None) -> Array:
         """Independent draws, as floats. `shape` is by default that of the parameters; vectors add an axis to it."""
@@ -137,7 +137,7 @@ class BuiltIn(Family):
         if not isinstance(params, Mapping) or not limits.keys() <= params.keys():
             given = listing(list(params)) if isinstance(params, Mapping) else f"a {type(params).__name__}"
             raise InputError(f"The {self.name} family needs a dict with {listing(list(limits))}, but got {given}.")
-        params = {name: numbers(params[name], name) for name in limits}
+        params = {name: as_float(params[name], name) for name in limits}
         for name, own in self._limits(self._size(params)).items():
             shape = np.shape(own.value)
             if shape and params[name].shape[-len(shape) :] != shape:

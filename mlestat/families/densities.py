@@ -13,12 +13,12 @@ import numpy as np
 
 from mlestat.engine.tracing import flatten_result
 from mlestat.errors import InputError
-from mlestat.families.arguments import numbers, require_support
 from mlestat.inputs.constraints import Constrained
 from mlestat.inputs.layout import Layout, listing
 from mlestat.inputs.trees import flatten
 from mlestat.numerics.arrays import Array, is_traced
-from mlestat.numerics.support import Support
+from mlestat.numerics.elementwise import as_float
+from mlestat.numerics.support import Support, require_support
 
 LogDensity = Callable[..., Array]
 
@@ -182,7 +182,7 @@ def _flatten(loglik: LogDensity, params: Any) -> tuple[LogDensity, Array, Layout
     if not callable(loglik):
         raise InputError(f"A log-density must be a function of the parameters and a value, not {loglik!r}.")
     outline, names, leaves = flatten(params, "theta")
-    bare = [numbers(leaf.value if isinstance(leaf, Constrained) else leaf, name) for name, leaf in zip(names, leaves)]
+    bare = [as_float(leaf.value if isinstance(leaf, Constrained) else leaf, name) for name, leaf in zip(names, leaves)]
     vector, layout = flatten_result(outline.build(bare), "params", "theta")
 
     def flat(at: Array, *args: Any) -> Array:

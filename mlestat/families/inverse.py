@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from mlestat.engine.tracing import flatten_result
 from mlestat.errors import InputError
 from mlestat.estimators.moments import in_order_of
-from mlestat.families.arguments import numbers
 from mlestat.fitting.traced import implicit
 from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import EPSILON, Array, is_traced, without_derivatives
+from mlestat.numerics.elementwise import as_float
 from mlestat.precision import require_float64
 
 _MOST_STEPS = 1000  # on an exponential, each step gains only a factor of e
@@ -53,7 +53,7 @@ def inverse(f: Callable[[Any], Any], init: Any) -> Callable[[Any], Any]:
         return jnp.where(found, 1.0, jnp.nan) * parameters.natural(point), found
 
     def inverted(y: Any) -> Any:
-        x, found = solve(jax.tree.map(lambda leaf: numbers(leaf, "y"), y))
+        x, found = solve(jax.tree.map(lambda leaf: as_float(leaf, "y"), y))
         if not is_traced(found) and not found:
             raise InputError(
                 f"No x with f(x) = {y} was found, or f has a singular derivative there. The value may be out of "

@@ -15,7 +15,6 @@ from mlestat.engine.closures import describe
 from mlestat.engine.simulation import require_count
 from mlestat.engine.tracing import flatten_result, trace
 from mlestat.errors import EstimationError, InputError
-from mlestat.families.arguments import numbers, require_support
 from mlestat.families.family import Family, only_column
 from mlestat.families.forms import Moments, Sufficient
 from mlestat.families.model import Model, value_in
@@ -23,7 +22,8 @@ from mlestat.inputs.constraints import Constrained
 from mlestat.inputs.data import Data
 from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import Array
-from mlestat.numerics.support import Support, extremes
+from mlestat.numerics.elementwise import as_float
+from mlestat.numerics.support import Support, extremes, require_support
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +70,11 @@ class ExponentialFamily(Family):
         derivative = self._log_partition
         for _ in range(require_count("order", order, 0)):
             derivative = jax.jacfwd(derivative)
-        return derivative(numbers(eta, "eta"))
+        return derivative(as_float(eta, "eta"))
 
     def natural(self, mean: Array) -> Array:
         """The `eta` that has this mean. If there is none it raises `InputError`, or gives NaN under jit or vmap."""
-        mean = numbers(mean, "mean")
+        mean = as_float(mean, "mean")
         try:
             eta = _OfMeans(**vars(self)).fit(mean[None]).params
         except EstimationError as error:
@@ -86,10 +86,10 @@ class ExponentialFamily(Family):
 
     def logpdf(self, eta: Array, x: Any) -> Array:
         """For one observation. With a support, x may also hold many, and those outside it get -inf."""
-        eta, partition = numbers(eta, "eta"), self.cumulants(eta, 0)
+        eta, partition = as_float(eta, "eta"), self.cumulants(eta, 0)
         if self.support is None:
             return self._log_unnormalised(eta, x) - partition
-        x, shape = numbers(x, "x"), self.support.shape
+        x, shape = as_float(x, "x"), self.support.shape
         inside = self.support.contains(x)
         points = jnp.where(inside[(..., *[None] * len(shape))], x, self.support.inner).reshape(-1, *shape)
         values = jax.vmap(partial(self._log_unnormalised, eta))(points).reshape(inside.shape) - partition
@@ -98,7 +98,7 @@ class ExponentialFamily(Family):
 
     def kl(self, eta: Array, other: Array) -> Array:
         """The Kullback-Leibler divergence: the mean under `eta` of its log-density less that of `other`."""
-        eta, other = numbers(eta, "eta"), numbers(other, "other")
+        eta, other = as_float(eta, "eta"), as_float(other, "other")
         if eta.shape != other.shape:
             raise InputError(f"eta has the shape {eta.shape}, but other has {other.shape}.")
         partition, slope = jax.jvp(self._log_partition, (eta,), (other - eta,))

@@ -1,18 +1,27 @@
 """Small tools shared by the special functions."""
 
+import reprlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import wraps
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.typing import ArrayLike
+
+from mlestat.errors import InputError
+from mlestat.numerics.arrays import namespace
 
 
-def as_float(x: ArrayLike) -> Array:
-    """Widen to float64: left alone, JAX computes the logarithm of an int32 in float32."""
-    return jnp.asarray(x, dtype=float)
+def as_float(value: Any, name: str = "An argument") -> Array:
+    """Left alone, JAX takes the logarithm of an int32 in float32. A cast alone would take dates and complex numbers."""
+    with suppress(TypeError, ValueError):
+        array = namespace(*jax.tree.leaves(value)).asarray(value)
+        if value is not None and array.dtype.kind not in "SUTMmc":
+            return jnp.asarray(array, dtype=float)
+    raise InputError(f"{name} must hold real numbers, not {reprlib.repr(value)}.")
 
 
 def horner(coefficients: Iterable[float], x: Array) -> Array:

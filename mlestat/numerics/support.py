@@ -216,3 +216,8 @@ def _trust(rule: Rule, tolerance: float) -> Array:
 Support.real = Support.interval(-math.inf, math.inf)
 Support.positive = Support.interval(0, math.inf)
 Support.counts = Support(Counts())
+
+
+def require_support(support: Any) -> None:
+    if not isinstance(support, Support):
+        raise InputError(f"support must be an ml.Support, such as ml.Support.real, not {support!r}.")
