@@ -127,3 +127,13 @@ def test_rows_of_zero_weight_do_not_count():
     traced = jax.jit(errors)
     assert_allclose(traced(Y, window), [16, 1 / 4, residuals.std() / 4, np.nan])
     assert np.isnan(traced(Y, np.arange(40) % 2.0)).tolist() == [False, False, True, False]
+
+
+def test_a_traced_subsample_does_not_lead_away_from_a_weak_signal():
+    wave = lambda p, t: p[0] * jnp.sin(p[2] * t) + p[1] * jnp.cos(p[2] * t)
+    times, start = np.linspace(-500, 500, 210_000), np.array([0.02, 0, 2])
+    loglik = lambda p, row: -((row[1] - wave(p, row[0])) ** 2) / 2
+    reached = jax.jit(lambda heights: ml.mle(loglik, (times, heights), start).loglik)
+    for seed in range(12):
+        heights = wave(start, times) + np.random.default_rng(seed).normal(size=times.size)
+        assert reached(heights) > loglik(start, (times, heights)).sum()

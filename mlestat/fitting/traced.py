@@ -9,7 +9,7 @@ import numpy as np
 
 from mlestat.covariance.kinds import Covariance
 from mlestat.fitting.problem import Problem, Solution
-from mlestat.numerics.arrays import Array, without_derivatives
+from mlestat.numerics.arrays import Array, branch, without_derivatives
 from mlestat.numerics.matrices import inverse_root
 from mlestat.solver import newton
 from mlestat.solver.ascent import WELL_CONDITIONED
@@ -19,6 +19,7 @@ from mlestat.solver.objective import Objective
 from mlestat.solver.outcome import Cause, Outcome
 
 _MANY_ROWS = 200_000
+_DECISIVE = 50  # a gain for each parameter; noise gives about a half
 _CONDITIONED = 1e-12  # below this scaled eigenvalue the standard errors have fewer than four digits
 
 
@@ -54,10 +55,13 @@ def _warm_start(problem: Problem) -> Array:
     part = problem.criterion.subsample() if problem.has_likelihood and problem.data.rows > _MANY_ROWS else None
     if part is None:
         return start
-    state = climb_traced(Objective(part, problem.parameters), start, Strategy(patience=50))
-    before, after = (problem.criterion.value(problem.parameters.natural(at)) for at in (start, state.point))
-    is_sound = state.certified & (state.curvature.eigenvalues[0] > WELL_CONDITIONED) & ~(after < before)
-    return jnp.where(is_sound, state.point, start)
+    coarse, natural = Objective(part, problem.parameters), problem.parameters.natural
+    state = climb_traced(coarse, start, Strategy(patience=50))
+    # A gain that noise could explain may be on a lower peak than the start, which only all rows can show.
+    is_decisive = state.evaluation.value - part.value(natural(start)) > _DECISIVE * start.size * state.unit
+    is_higher = lambda: problem.criterion.value(natural(state.point)) >= problem.criterion.value(natural(start))
+    is_sound = state.certified & (state.curvature.eigenvalues[0] > WELL_CONDITIONED)
+    return jnp.where(is_sound & branch(is_decisive, lambda: True, is_higher), state.point, start)
 
 
 def implicit(equations: Callable[[Array], Array], point: Array, frame: Array) -> Array:
