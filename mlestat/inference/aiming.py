@@ -63,17 +63,10 @@ def _jump(
             (values[i],), (row,) = quantities[i].first(natural)
             directions[i], bending = parameters.pull_back(points[i], row, quantities[i].second(natural, np.ones(1)))
             curvatures[i] = -hessian - forces[i] * bending
-        changes = _inverse_roots(roots[live].mT @ curvatures[live] @ roots[live])
+        changes = inverse_root(roots[live].mT @ curvatures[live] @ roots[live])
         roots[live] @= changes
         drifts[live] = np.linalg.norm(changes - np.eye(outcome.point.size), axis=(1, 2))
     return np.where(sides * (limits - estimates) > 0, limits, np.nan)  # a jump over a pole ends on the other side
-
-
-def _inverse_roots(matrices: np.ndarray) -> np.ndarray:
-    try:
-        return np.linalg.inv(np.linalg.cholesky(matrices)).mT
-    except np.linalg.LinAlgError:  # which must spoil only the matrices that are not definite
-        return np.array([inverse_root(matrix) for matrix in matrices])
 
 
 def _evaluate(problem: Problem, points: Sequence[np.ndarray], width: int) -> list[Evaluation]:

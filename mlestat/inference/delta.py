@@ -1,7 +1,6 @@
 """The delta method: the estimate of a function of the parameters, with its first-order covariance."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ from mlestat.errors import InputError
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout, Leaf
 from mlestat.numerics.arrays import Array, is_traced, namespace
+from mlestat.numerics.matrices import askew
 
 
 class Transformed(NamedTuple):
@@ -32,12 +32,6 @@ def project(jacobian: Array, basis: Array) -> Array:
     unknown, moves = xp.isnan(basis).any(axis=-1, keepdims=True), (basis != 0).any(axis=-1)
     product = xp.where(moves[..., None, :], jacobian, 0.0) @ xp.where(unknown, 0.0, basis)
     return xp.where((jacobian != 0) @ unknown, np.nan, product)
-
-
-@cache
-def askew(size: int) -> np.ndarray:
-    """A direction that no symmetry singles out, with each element between a half and one."""
-    return np.random.default_rng(0).uniform(0.5, 1, size)
 
 
 def transform(quantity: VectorSum, vector: Array, basis: Array, layout: Layout) -> Transformed:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlestat.numerics.arrays import Array
+from mlestat.numerics.matrices import askew
 from mlestat.solver import newton, search
 from mlestat.solver.newton import State, Strategy
 from mlestat.solver.objective import Objective
@@ -26,7 +27,7 @@ class Approach(NamedTuple):
 
 def begin_traced(objective: Objective, start: Array, strategy: Strategy) -> State:
     """The start is moved by a hair, off any point of symmetry or wrong derivative."""
-    offsets = 1e-7 * np.random.default_rng(0).uniform(0.5, 1, start.size)
+    offsets = 1e-7 * askew(start.size)
     start = start + offsets * jnp.where(start == 0, 1e-6, start)
     first = objective.evaluate(start)
     return newton.init(start, first, strategy, objective.unit(first))

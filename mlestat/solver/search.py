@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlestat.numerics.matrices import askew
 from mlestat.solver import newton
 from mlestat.solver.ascent import Ascent, climb, climb_from_subsample
 from mlestat.solver.diagnosis import diagnose
@@ -97,7 +98,7 @@ def _evaluate_only(objective: Objective, start: np.ndarray) -> Outcome | None:
 
 
 def _nudge(start: np.ndarray, size: float) -> np.ndarray:
-    return start + size * np.random.default_rng(0).uniform(0.5, 1, start.size) * np.where(start, np.abs(start), 1e-3)
+    return start + size * askew(start.size) * np.where(start, np.abs(start), 1e-3)
 
 
 def _repair(objective: Objective, start: np.ndarray) -> tuple[np.ndarray, Evaluation] | None:
