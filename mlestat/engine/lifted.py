@@ -100,11 +100,13 @@ def _contract(design: Array, slopes: Array, term: Term) -> Array:
 
 def _cross(left: Array, curvature: Array, right: Array, left_term: Term, right_term: Term) -> Array:
     """X'WZ, where W holds each row's second derivatives between two indices."""
-    curvature = curvature.reshape(*right_term.extent, len(left), *left_term.extent)
-    # In (row, batch, m, k) of the left index, then (batch, m, c, k) of the right one.
-    weighted = curvature.transpose(3, 4, 5, 6, 0, 1, 2)[..., None, :] * right[:, None, None, None, ..., None]
-    block = jnp.einsum("nbmc,nbmkBCK->bckBCK", left, weighted.sum(axis=5))
-    return _once(block.reshape(left_term.coefficients.size, right_term.coefficients.size))
+    (rows, batch, m, c), k = left.shape, left_term.extent[2]
+    # The left index has the axes (b, m, c, k) and the right one (B, M, C, K). This is (b, row, m, k, B, K, M).
+    curvature = _once(curvature.reshape(*right_term.extent, rows, batch, m, k).transpose(4, 3, 5, 6, 0, 2, 1))
+    weighted = _once((curvature[..., None] * right[None, :, None, None, :, None]).sum(axis=-2))
+    block = _once(left.transpose(1, 3, 0, 2).reshape(batch, c, -1)) @ weighted.reshape(batch, rows * m, -1)
+    block = _once(block).reshape(batch, c, *weighted.shape[3:]).swapaxes(-1, -2)
+    return block.reshape(left_term.coefficients.size, right_term.coefficients.size)
 
 
 def _cross_shared(left: Array, curvature: Array, right: Array, left_term: Term, right_term: Term) -> Array:

@@ -26,7 +26,9 @@ class Piece:
     def tile(self, offset: Array, start: Array, size: int) -> Array:
         if self.form == "flat":
             width = math.prod(self.row_shape)
-            return _cut(self.array, offset + start * width, size * width, 0).reshape(size, *self.row_shape)
+            run = _cut(self.array, offset + start * width, size * width, 0)
+            # Merged with the reshape, this copy would go number by number, and leave the memory half idle.
+            return (jax.lax.optimization_barrier(run) if width > 1 else run).reshape(size, *self.row_shape)
         if self.form == "transposed":
             return _cut(self.array, start, size, self.array.ndim - 1).T
         return _cut(self.array, offset + start, size, 0)

@@ -29,6 +29,8 @@ COMPILER_OPTIONS = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # Summing the few rows of a tile as a tree gains no digits that matter, and takes a fifth of the time.
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    # By default XLA uses half of each register on a processor with AVX-512.
+    "xla_cpu_prefer_vector_width": 512,
 }
 
 
