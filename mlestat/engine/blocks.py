@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, reduce
 from itertools import chain, pairwise, zip_longest
 from threading import Semaphore
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ _BLOCK_ELEMENTS, _BLOCK_ROWS = 1 << 20, 1 << 16
 _TILE_WORK, _TILE_ROWS = 1 << 17, 512
 _SHARED_WORK = 1 << 19  # less than this is not worth a second core
 _LIGHT_WORK = 64
+_BURST, _NARROW = 8, 256  # so many blocks are started at once, if rows are so narrow that their results are small
 _CARD_ELEMENTS, _CARD_ROWS = 1 << 27, 1 << 20
 _IN_FLIGHT = 2  # blocks on one card: one being sent while another is worked on
 
@@ -34,6 +35,12 @@ class Cost(NamedTuple):
     held: int  # numbers in memory at once
     work: int  # operations, apart from matrix products
     fixed: int = 0  # operations for each tile, however few its rows
+
+
+class _Span(NamedTuple):
+    region: Region
+    start: int
+    stop: int
 
 
 class Blocks:
@@ -55,25 +62,35 @@ class Blocks:
         else:
             largest, rows = _power_of_two(_CARD_ELEMENTS // cost.held, 8, _CARD_ROWS), max(r.rows for r in regions)
             self.tile = self.size = min(largest, 4 ** math.ceil(math.log(max(rows, 1024), 4)))
-        self._spans = [[(region, *span) for span in pairwise(self._ends(region, cost))] for region in regions]
-        self._in_turn = [span for spans in zip_longest(*self._spans) for span in spans if span]
+        self._spans = [[_Span(region, *span) for span in pairwise(self._ends(region, cost))] for region in regions]
         self._mapped = [column for column in arrays if mapped_file(column)]
+        self._burst = _BURST if self._on_cpu and cost.read + cost.fixed <= _NARROW and not self._mapped else 1
         self._staged: dict[int, Block] = {}
         self._room = {region.device: _KEPT_BYTES if self._on_cpu else room_on(region.device) for region in regions}
         self._turns = {device: nullcontext() if self._on_cpu else Semaphore(_IN_FLIGHT) for device in self._room}
 
-    def map(self, kernel: Callable[[Block], Array], per_row: bool = False) -> Iterator[np.ndarray]:
-        """The kernel's result on each block, under its device. For sums the devices take turns, to keep all busy."""
+    def each(self, kernel: Callable[[Block], Array]) -> Iterator[np.ndarray]:
+        """A kernel's result for each row, a block at a time."""
+        run = lambda span: self._run(kernel, [span])[0][: span.stop - span.start]
+        return parallel_map(run, [*chain(*self._spans)])
 
-        def run(span: tuple[Region, int, int]) -> np.ndarray:
-            region, start, stop = span
-            with jax.default_device(region.device), self._turns[region.device]:
-                result = np.asarray(kernel(self._staged.get(start) or self._stage(*span)))
-            for column in self._mapped:
-                release_pages(column)
-            return result[: stop - start] if per_row else result
+    def sum(self, kernel: Callable[[Block], Array]) -> np.ndarray:
+        """Of the kernel's results. The devices take turns, to keep all busy."""
+        bursts = [_split(spans, WORKERS * math.ceil(len(spans) / self._burst / WORKERS)) for spans in self._spans]
+        in_turn = [*filter(None, chain(*zip_longest(*bursts)))]
+        return reduce(np.add, chain.from_iterable(parallel_map(partial(self._run, kernel), in_turn)))
 
-        return parallel_map(run, [*chain(*self._spans)] if per_row else self._in_turn)
+    def _run(self, kernel: Callable[[Block], Array], spans: Sequence[_Span]) -> list[np.ndarray]:
+        """Starts all the blocks before it waits, so that the core does not idle while Python hands over the next."""
+        results, device = [], spans[0].region.device
+        with jax.default_device(device), self._turns[device]:
+            for span in spans:
+                result = kernel(self._staged.get(span.start) or self._stage(*span))
+                results.append(result if span.start in self._staged else np.asarray(result))  # which frees a copy
+            results = list(map(np.asarray, results))
+        for column in self._mapped:
+            release_pages(column)
+        return results
 
     def _ends(self, region: Region, cost: Cost) -> list[int]:
         if not self._on_cpu:
@@ -103,6 +120,10 @@ class Blocks:
 def _longest(data: Data, cost: Cost) -> int:
     """Where millions of rows need little work each, handing over short blocks would take most of the time."""
     return _BLOCK_ELEMENTS if cost.work < _LIGHT_WORK and data.rows > 2 * _BLOCK_ELEMENTS else _BLOCK_ROWS
+
+
+def _split(spans: Sequence[_Span], count: int) -> list[Sequence[_Span]]:
+    return [spans[len(spans) * i // count : len(spans) * (i + 1) // count] for i in range(count)]
 
 
 def _power_of_two(number: int, least: int, most: int) -> int:

@@ -78,6 +78,8 @@ class _Importer:
 
     def step(self, equation: jaxprs.Equation, inputs: list[Node]) -> Sequence[Node]:
         replacement = rules.replacement(equation, inputs)
+        if replacement is None and not self.guarded:  # a dot product has no guard
+            replacement = rules.as_dot_product(equation, inputs)
         if replacement is None and equation.inlinable is not None:
             return self.run(jaxprs.read(equation.inlinable), inputs)
         if equation.name == "convert_element_type" and inputs[0].dtype == _wide(equation.params["new_dtype"]):
@@ -90,9 +92,9 @@ class _Importer:
 
     def create(self, equation: jaxprs.Equation, inputs: list[Node], rule: rules.Rule | None) -> list[Node]:
         types = [(v.aval.shape, _wide(v.aval.dtype)) for v in equation.outputs]
-        name, work, several = equation.library_function or equation.name, 0, False
+        name, params, work, several = equation.library_function or equation.name, None, 0, False
         if rule is not None:
-            name, function, inputs = rule
+            name, function, inputs, params = rule
         else:
             function, work = self.bind(equation)
             several = equation.primitive.multiple_results
@@ -101,7 +103,7 @@ class _Importer:
         if several:
             results = Node(name, function, tuple(inputs), None, None, work=work)
             return [Node("result", itemgetter(i), (results,), *kind) for i, kind in enumerate(types)]
-        node = Node(name, function, tuple(inputs), *types[0], params=equation.params, work=work)
+        node = Node(name, function, tuple(inputs), *types[0], params=params or equation.params, work=work)
         if self.guarded and node.is_real and node.depends & PARAMETERS and is_elementwise(name, equation):
             node.function = guard(function)
         return [node]

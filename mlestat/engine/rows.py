@@ -126,14 +126,13 @@ class RowFunction:
         if self.data.is_traced:
             return self._whole(kernel, *arguments)
         compiled = self.program.kernel(kernel)
-        results = self.blocks.map(partial(self._run, compiled, arguments))
-        return compiled.unpack(sum(results, next(results)), arguments)
+        return compiled.unpack(self.blocks.sum(partial(self._run, compiled, arguments)), arguments)
 
     def each(self, kernel: Callable[..., Any], *arguments: Array) -> Iterator[np.ndarray]:
         """A kernel's result for each row, a block at a time."""
         if self.data.is_traced:
             return iter([self._whole(kernel, *arguments)])
-        return self.blocks.map(partial(self._run, self.program.kernel(kernel, per_row=True), arguments), per_row=True)
+        return self.blocks.each(partial(self._run, self.program.kernel(kernel, per_row=True), arguments))
 
     def _whole(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
         data = self.data

@@ -1,9 +1,9 @@
 """The steps that the engine replaces, because JAX's own are slow, lack a derivative or hide an error."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from inspect import signature
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,7 @@ class Rule(NamedTuple):
     name: str
     function: Callable[..., Array]
     inputs: list[Node]
+    params: Mapping[str, Any] | None = None  # in place of the step's own
 
 
 def replacement(equation: Equation, inputs: list[Node]) -> Rule | None:
@@ -53,6 +54,17 @@ def replacement(equation: Equation, inputs: list[Node]) -> Rule | None:
         return _switched_log(*inputs) or _switched_log(*inputs[::-1])
     lookup = checked_lookup(equation, inputs)
     return None if lookup is None else Rule(LOOKUP, *lookup)
+
+
+def as_dot_product(equation: Equation, inputs: list[Node]) -> Rule | None:
+    """`jnp.sum(x * b)`, which takes three times as long as `x @ b`."""
+    if equation.name != "reduce_sum" or (product := inputs[0]).name != "mul" or equation.outputs[0].aval.shape:
+        return None
+    factors = list(product.inputs)
+    are_vectors = all(factor.is_real and factor.shape == (product.size,) for factor in factors)
+    if not are_vectors or {factor.depends for factor in factors} != {DATA, PARAMETERS}:
+        return None
+    return Rule("dot_general", jnp.dot, factors, {"dimension_numbers": (((0,), (0,)), ((), ()))})
 
 
 def _is_plain_call(function: Callable[..., Array], inputs: list[Node], equation: Equation) -> bool:
