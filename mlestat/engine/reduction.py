@@ -20,7 +20,7 @@ from mlestat.numerics.arrays import Array
 _SINGULAR = 1e-11  # an eigenvalue of the features' correlations that leaves five digits
 _FAR = 1e3  # a mean of this many standard deviations can be the cause of it
 _UNDERFLOW = 1e-200  # a smaller sum of squared weights may have lost digits
-_FEW, _LANES = 3, 512
+_FEW = 3
 _MOST_PASSES = 4
 
 CANCELLATION = (
@@ -157,7 +157,7 @@ def _totals(rows: kernels.Rows, parameters: Array) -> Any:
     if values.shape[1] > _FEW:
         return (values.T @ rows.weights)[:, None]
     weights = jax.lax.optimization_barrier(rows.weights)  # or they are made one by one, in the loop of a logarithm
-    return [_in_lanes(values[:, i] * weights) for i in range(values.shape[1])]
+    return [kernels.in_lanes(values[:, i] * weights) for i in range(values.shape[1])]
 
 
 def _moments(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Any, Any]:
@@ -167,9 +167,7 @@ def _moments(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Any,
         return weighted.sum(axis=1)[:, None], (weighted @ (values - origin))[..., None]
     features = [values[:, i] - origin[i] for i in range(origin.size)]
     weighted = [feature * rows.weights for feature in features]
-    product = lambda i, j: _in_lanes(weighted[min(i, j)] * features[max(i, j)])
-    return list(map(_in_lanes, weighted)), [[product(i, j) for j in range(origin.size)] for i in range(origin.size)]
-
-
-def _in_lanes(terms: Array) -> Array:
-    return jnp.pad(terms, (0, -terms.size % _LANES)).reshape(-1, _LANES).sum(axis=0)
+    product = lambda i, j: kernels.in_lanes(weighted[min(i, j)] * features[max(i, j)])
+    return list(map(kernels.in_lanes, weighted)), [
+        [product(i, j) for j in range(origin.size)] for i in range(origin.size)
+    ]

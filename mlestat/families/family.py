@@ -11,6 +11,7 @@ from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.kinds import as_covariance
 from mlestat.engine.binding import attach
 from mlestat.engine.memo import Memo
+from mlestat.engine.scanning import Scanning
 from mlestat.engine.tracing import Trace, trace
 from mlestat.errors import InputError
 from mlestat.estimators.common import fit_problem
@@ -79,6 +80,8 @@ class Family(ABC):
         model = self._model(rows, positions, init, fixed, by_likelihood)
 
         traced, pooling = self._trace(model, rows, by_likelihood)
+        scanning = Scanning.of(traced, rows) if all(option is None for option in (frequencies, weights, by)) else None
+        summary = pooling.summarise(scanning) if pooling and scanning else None
         function = attach(traced, self._role, rows, frequencies, weights, missing)
         covariance = covariance.bind(function.data)
         problem: FamilyProblem
@@ -87,6 +90,8 @@ class Family(ABC):
         else:
             weighting = read_weighting(function, model.parameters, covariance)
             problem = FamilyMoments(function, model.parameters, weighting, own=model, pooling=pooling)
+        if summary is not None and function.data is rows:
+            vars(problem)["summary"] = summary
         # A finite summary shows that every row is in the support.
         if not rows.is_traced and (by is not None or problem.summary is None):
             model.refuse_outside(function)

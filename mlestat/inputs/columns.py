@@ -1,7 +1,7 @@
 """The columns of the user's data, read without copying or changing them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Number
 from typing import Any
@@ -32,6 +32,7 @@ class Column:
     flaw: str | None = None  # why it cannot be read, where its type does not say
     is_coded: bool = False  # its values are positions among categories
     coding: str = ""  # what the entries of a row stand for, where a table or a formula says so
+    _rescan: Callable[[], np.ndarray] | None = field(default=None, init=False)
 
     @cached_property
     def values(self) -> Array:
@@ -45,10 +46,15 @@ class Column:
         """Taken when the column is first used."""
         return checksum(self.values)
 
+    def adopt_checksum(self, sums: np.ndarray, rescan: Callable[[], np.ndarray]) -> None:
+        """Sums that were taken in passing, with the way to take them again."""
+        self.checksum, self._rescan = sums, rescan
+
     def has_changed(self) -> bool:
         if "checksum" not in vars(self) or not isinstance(self.values, np.ndarray):
             return False
-        return not np.array_equal(checksum(self.values), self.checksum, equal_nan=True)
+        now = checksum(self.values) if self._rescan is None else self._rescan()
+        return not np.array_equal(now, self.checksum, equal_nan=True)
 
     def not_numeric(self) -> InputError:
         if self.is_coded:
