@@ -40,7 +40,8 @@ _BY_TYPE = {
 }
 _BY_TEXT = {
     "not accept dtype bool": "To negate or subtract a boolean that is also a mask, write 1.0 * mask first.",
-    "must have integer or boolean type": "To index with a float column, store it as integers.",
+    "must have integer or boolean type": 'To index with a float column, store it as integers ("Int64" in pandas).',
+    "Integers cannot be raised to negative powers": "Write 1.0 * column first.",
     "not does not accept dtype float": "~ needs a boolean column. For one of zeros and ones, write column == 0.",
     "'dict' object has no attribute": 'Parameters and rows are dicts: write row["age"], not row.age.',
     "positional argument": "It is called with two arguments: the parameters and one row.",

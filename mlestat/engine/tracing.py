@@ -1,7 +1,6 @@
 """Traces a user's function of one row."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from mlestat.engine.mistakes import (
     refuse_misused_columns,
 )
 from mlestat.engine.program import Program, find_program
+from mlestat.engine.ranges import LOOKUP
 from mlestat.errors import InputError, warn
 from mlestat.inputs.data import Data
 from mlestat.inputs.layout import Layout, Leaf
@@ -32,7 +32,11 @@ RowFunction = Callable[[Any, Any], Any]
 _Types = tuple[np.dtype | None, ...]
 
 _INEXACT_WHEN_NARROW = ("or", "mul", "integer_pow", "pow", "square", "dot_general")
-_MOST_MASKS = 32  # boolean columns tried one at a time, before a failure is reported
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+# The inputs of a step that are indices or masks.
+_NARROW_INPUTS = dict.fromkeys((LOOKUP, "gather", "dynamic_slice"), slice(1, None))
+_NARROW_INPUTS |= dict.fromkeys(("not", "and", "or", "xor"), slice(None))
+_MOST_SINGLES = 32  # columns that are tried one at a time
 
 _traces: "Memo[Trace]" = Memo()
 _cache_key = jax.make_user_context(None)
@@ -54,7 +58,8 @@ def trace(function: RowFunction, layout: Layout, data: Data, role: str) -> Trace
     description = closures.describe(function)
     columns = tuple((column.shape[1:], column.dtype, column.is_coded) for column in data.columns)
     create = partial(_trace_widest, function, layout, data, role)
-    traced = create() if description is None else _traces.get((description, layout, data.outline, columns), create)
+    key = (description, layout, data.outline, columns, data.is_streamed)
+    traced = create() if description is None else _traces.get(key, create)
     if traced.has_float32:
         warn(
             f"{role} closes over a float32 array, which has only 7 digits. If it was made with jax.numpy before "
@@ -86,34 +91,43 @@ def _trace_widest(function: RowFunction, layout: Layout, data: Data, role: str) 
         raise InputError(explain_failure(failure, function, layout, data, role)) from failure
 
     # One column that must stay narrow should not make the others overflow, or add up as logical or.
-    for position in _narrow_operands(traced.program.graph):
-        wider = (*dtypes[:position], np.dtype(float), *dtypes[position + 1 :])
-        if not data.columns[position].is_coded:
-            with suppress(Exception):
-                traced, dtypes = attempt(wider), wider
+    pending = _worth_widening(traced.program.graph, data)
+    while pending:
+        group = pending.pop()
+        wider = tuple(np.dtype(float) if i in group else dtype for i, dtype in enumerate(dtypes))
+        try:
+            traced, dtypes = attempt(wider), wider
+        except Exception:
+            pending += [group[: len(group) // 2], group[len(group) // 2 :]] if len(group) > 1 else []
     refuse_misused_columns(traced.program.graph, data, role)
     return traced
 
 
 def _candidate_types(data: Data) -> Iterator[_Types]:
-    """The columns' types, from the widest to the narrowest, and last with a single boolean as a mask."""
+    """The columns' types, from the widest to the narrowest, and last with a single mask or a single index."""
     keep = lambda kinds: tuple(
         c.dtype if c.dtype is None or c.is_coded or c.dtype.kind in kinds else np.dtype(float) for c in data.columns
     )
     yield from dict.fromkeys(map(keep, ("", "i", "b", "ib")))
-    booleans = [i for i, column in enumerate(data.columns) if column.dtype == bool]
-    others = keep("i")
-    for position in booleans if 1 < len(booleans) <= _MOST_MASKS else ():
-        yield (*others[:position], np.dtype(bool), *others[position + 1 :])
+    for kind, others in (("b", keep("i")), ("i", keep(""))):
+        own = [i for i, c in enumerate(data.columns) if c.dtype is not None and c.dtype.kind == kind and not c.is_coded]
+        for position in own if 1 < len(own) <= _MOST_SINGLES else ():
+            yield (*others[:position], data.columns[position].dtype, *others[position + 1 :])
 
 
-def _narrow_operands(graph: Graph) -> list[int]:
-    """The columns that enter arithmetic as integers or booleans."""
-    if all(node.is_real for node in graph.columns.values()):
+def _worth_widening(graph: Graph, data: Data) -> list[list[int]]:
+    """Groups of the narrow columns that are read, each to be tried as floats in one trace, starting from the last."""
+    narrow = {i: node for i, node in graph.columns.items() if not (node.is_real or data.columns[i].is_coded)}
+    if not narrow:
         return []
-    steps = [node for node in ancestry([graph.output]) if node.name in _INEXACT_WHEN_NARROW and not node.is_real]
-    behind = set(ancestry(steps))
-    return [position for position, node in graph.columns.items() if node in behind and not node.is_real]
+    nodes = ancestry([graph.output])
+    demanding = [source for node in nodes for source in node.inputs[_NARROW_INPUTS.get(node.name, slice(0))]]
+    held = set(ancestry(demanding, [node for node in nodes if node.is_real or node.name in _COMPARISONS]))
+    inexact = set(ancestry(node for node in nodes if node.name in _INEXACT_WHEN_NARROW and not node.is_real))
+    free, doubtful = ([i for i, node in narrow.items() if (node in held) == is_held] for is_held in (False, True))
+    # A later batch may hold fractions in a column that the function rounds to an index itself.
+    tries_all = data.is_streamed and len(doubtful) <= _MOST_SINGLES
+    return [[i] for i in reversed(doubtful) if tries_all or narrow[i] in inexact] + [free] * bool(free)
 
 
 def _refuse_text(attempt: Callable[[_Types], Trace], data: Data) -> None:
