@@ -195,6 +195,61 @@ def test_categories_index_in_their_declared_order(column):
     assert_allclose(fit.params, [Y[(group == GROUP) & ~HOLE].mean() for group in range(3)])
 
 
+def test_a_polars_categorical_stays_sorted_in_an_arrow_table():
+    frame = pl.DataFrame({"g": pl.Series(holed(LABELS), dtype=pl.Categorical), "y": Y})
+    fit = ml.mle(group_means, frame.to_arrow(), np.zeros(3), missing="drop")
+    assert_allclose(fit.params, [Y[(label == LABELS) & ~HOLE].mean() for label in ("east", "north", "west")])
+
+
+@pytest.mark.parametrize("is_categorical", [False, True])
+@pytest.mark.parametrize("library", ["pandas nullable", "pandas on arrow", "polars", "arrow"])
+def test_long_integer_labels_stay_apart_beside_a_null(library, is_categorical):
+    ids, read = pa.array(holed(10**17 + GROUP)), lambda row: row["y"]
+    data = LIBRARIES[library]({"g": ids.dictionary_encode() if is_categorical else ids, "y": holed(Y)})
+    expected = mean_of(read, {"y": Y[~HOLE]}, cov=ml.cluster(GROUP[~HOLE]))
+    assert_allclose(mean_of(read, data, cov=ml.cluster("g"), missing="drop").se, expected.se)
+    assert mean_of(read, data, by="g", missing="drop").groups.tolist() == [10**17 + group for group in range(3)]
+    dummies = ml.design(data, x="0 + C(g)")["x"]
+    assert_allclose(dummies[~HOLE], np.eye(3)[GROUP[~HOLE]])
+
+
+def test_labels_that_cannot_be_sorted_are_refused():
+    with pytest.raises(ml.InputError, match="Timestamp and date values"):
+        mean_of(lambda y: y, Y, cov=ml.cluster(np.array([pd.Timestamp(2021, 1, 1), *DAYS[1:]], object)))
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda rates, g: rates[g], lambda rates, g: jax.lax.switch(g, [lambda i=i: rates[i] for i in range(3)])],
+    ids=["index", "switch"],
+)
+@pytest.mark.parametrize("count", [COUNT, np.arange(N) < 7], ids=["integer", "boolean"])
+def test_other_columns_are_floats_beside_an_index_and_a_mask(pick, count):
+    def poisson(rates, row):
+        rate = pick(rates, row["g"])
+        return jnp.where(~row["skip"], jax.scipy.special.xlogy(row["count"], rate) - rate, 0)
+
+    fit = ml.mle(poisson, {"g": GROUP, "count": count, "skip": HOLE}, ml.positive(np.ones(3)))
+    assert_allclose(fit.params, [count[(group == GROUP) & ~HOLE].mean() for group in range(3)], rtol=1e-6)
+
+
+def test_a_negative_power_of_integers_beside_an_index():
+    fit = ml.mle(lambda b, row: -((row["n"] ** -1 - b[row["g"]]) ** 2), {"n": COUNT, "g": GROUP}, np.zeros(3))
+    assert_allclose(fit.params, [(1 / COUNT[group == GROUP]).mean() for group in range(3)])
+
+
+def test_many_integer_columns_are_widened_in_one_trace():
+    seen, data = [], {"g": GROUP} | {f"n{i}": COUNT + i for i in range(100)}
+
+    def squares(means, row):
+        seen.append({value.dtype.kind for name, value in row.items() if name != "g"})
+        return -((means[row["g"]] - sum(row[f"n{i}"] * row[f"n{i}"] for i in range(100))) ** 2)
+
+    ml.mle(squares, data, np.zeros(3))
+    assert len(seen) <= 3
+    assert seen[-1] == {"f"}
+
+
 def test_categories_that_are_numbers_keep_their_values():
     frame = pd.DataFrame({"v": pd.Categorical(holed(COUNT * 10))})
     assert_allclose(mean_of(lambda row: row["v"], frame, missing="drop").params, 10 * COUNT[~HOLE].mean())

@@ -1,5 +1,6 @@
 """A stream gives the answers of the same rows in memory, in few reads, or a clear error."""
 
+import io
 import pickle
 import sqlite3
 import subprocess
@@ -391,6 +392,114 @@ def test_parquet_reads_only_the_columns_in_use(folder, monkeypatch):
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", watched)
     exponential(ml.Stream.parquet(folder), frequencies="count")
     assert asked == {"z", "count"}
+
+
+FRAME = pd.DataFrame({name: DATA[name][:900] for name in ("z", "count", "firm", "weight")})
+SIDES = np.array(["west", "north", "east", "south"])[FRAME["count"]]
+
+
+def level_means(data, **options):
+    return ml.mle(lambda means, row: -((row["z"] - means[row["count"]]) ** 2) / 2, data, np.zeros(4), **options)
+
+
+def written(folder, *frames):
+    for number, frame in enumerate(frames):
+        write = frame.write_parquet if isinstance(frame, pl.DataFrame) else frame.to_parquet
+        write(folder / f"{number}.parquet", row_group_size=200)
+    return ml.Stream.parquet(folder)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        pl.from_pandas(FRAME).with_columns(count=pl.Series(SIDES, dtype=pl.Categorical)),
+        pl.from_pandas(FRAME).with_columns(count=pl.Series(SIDES, dtype=pl.Enum(["south", "west", "east", "north"]))),
+        FRAME.assign(count=pd.Categorical(SIDES, ["south", "west", "east", "north"])),
+    ],
+    ids=["polars", "enum", "pandas"],
+)
+def test_categories_in_parquet_count_as_in_memory(frame, tmp_path):
+    assert_same(level_means(written(tmp_path, frame[:500], frame[500:501], frame[501:])), level_means(frame))
+
+
+def test_a_polars_label_that_comes_late_is_refused_as_an_index(tmp_path):
+    frame = pl.from_pandas(FRAME).with_columns(count=pl.Series(SIDES, dtype=pl.Categorical)).sort("count")
+    with pytest.raises(ml.InputError, match=r"other categories.*Enum"):
+        level_means(written(tmp_path, frame))
+    cov = ml.cluster("count")
+    assert_same(exponential(ml.Stream.parquet(tmp_path), cov=cov), exponential(frame, cov=cov))
+
+
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("frame", [FRAME, FRAME.assign(count=pd.Categorical(SIDES))], ids=["integers", "categories"])
+def test_a_file_may_hold_only_nulls_or_nothing(frame, place, tmp_path):
+    frames = [frame, pd.DataFrame()]
+    frames.insert(place, FRAME[:5].assign(count=None, z=None))
+    assert_same(level_means(written(tmp_path, pd.DataFrame(), *frames), missing="drop"), level_means(frame))
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize("keys", [[0.5, 1.0, -2.0, None], [True, False, True, False], [3, 2**40, None, 1]])
+def test_partitions_keep_their_type(keys, library, tmp_path):
+    frame = pl.from_pandas(FRAME).with_columns(key=pl.Series(keys).gather(FRAME["count"].to_numpy()))
+    if library == "polars":
+        frame.write_parquet(tmp_path, partition_by="key")
+    else:
+        frame.to_pandas(use_pyarrow_extension_array=True).to_parquet(tmp_path, partition_cols=["key"])
+    squares = lambda mean, row: -((row["z"] * jnp.arctan(row["key"]) - mean) ** 2) / 2
+    fit = lambda data: ml.mle(squares, data, 0.0, cov=ml.cluster("key"), missing="drop")
+    assert_same(fit(ml.Stream.parquet(tmp_path)), fit(frame))
+
+
+def test_partitions_are_never_merged(tmp_path):
+    cov = ml.cluster("key")
+    for name, keys in {"versions": ["1.1", "1.10", "2", "3"], "codes": ["1", "01", "2", "3"]}.items():
+        FRAME.assign(key=np.array(keys)[FRAME["count"]]).to_parquet(tmp_path / name, partition_cols=["key"])
+    versions, codes = (ml.Stream.parquet(tmp_path / name) for name in ("versions", "codes"))
+    assert_same(exponential(versions, cov=cov), exponential(FRAME, cov=ml.cluster("count")))
+    assert_same(exponential(codes), exponential(FRAME))
+    with pytest.raises(ml.InputError, match="one number in several ways"):
+        exponential(codes, cov=cov)
+
+
+IDS, DAYS = FRAME["firm"] + 2**60, pd.to_datetime(FRAME["firm"], unit="D").astype("datetime64[ns]")
+
+
+def with_labels(first, second, cut):
+    batches = [FRAME.assign(firm=first)[:cut], FRAME.assign(firm=second)[cut:]]
+    return exponential(ml.Stream(lambda: batches), cov=ml.cluster("firm"))
+
+
+@pytest.mark.parametrize("cut", [256, 300], ids=["between parts", "within a part"])
+def test_labels_may_change_their_type(cut, monkeypatch):
+    monkeypatch.setattr(reader, "_PART_ROWS", 256)
+    expected = exponential(FRAME, cov=ml.cluster("firm"))
+    for first, second in [(IDS, IDS.astype("uint64")), (DAYS.dt.date, DAYS), (FRAME["firm"], 1.0 * FRAME["firm"])]:
+        assert_same(with_labels(first, second, cut), expected)
+    with pytest.raises(ml.InputError, match="lost digits"):
+        with_labels(IDS, 1.0 * IDS, cut)
+    with pytest.raises(ml.InputError, match="cannot be sorted together"):
+        with_labels(DAYS, FRAME["firm"], cut)
+
+
+def test_long_labels_in_parquet_stay_apart_beside_a_null(tmp_path):
+    frame = FRAME.assign(firm=IDS.astype("Int64")).mask(FRAME["count"] == 0)
+    fit = exponential(written(tmp_path, frame), cov=ml.cluster("firm"), missing="drop")
+    assert_same(fit, exponential(FRAME[FRAME["count"] > 0], cov=ml.cluster("firm")))
+
+
+@pytest.mark.parametrize("gap", [3, 700])
+def test_the_first_chunk_of_a_csv_file_does_not_decide_the_types(gap):
+    frame = FRAME.assign(count=FRAME["count"].astype("Int64").mask(FRAME.index == gap))
+    frame.loc[:400, "weight"] = frame["weight"].round()
+    text = frame.to_csv(index=False, float_format="%.17g")
+
+    def squares(b, row):
+        step = b[5] * jnp.arange(50.0)[row["weight"].astype(int)]
+        return -((row["z"] - b[row["count"]] - b[4] * row["weight"] - step) ** 2) / 2
+
+    fit = lambda data: ml.mle(squares, data, np.zeros(6), missing="drop")
+    assert_same(fit(ml.Stream(lambda: pd.read_csv(io.StringIO(text), chunksize=300))), fit(frame))
 
 
 def test_damaged_parquet_is_refused(folder):

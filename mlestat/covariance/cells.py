@@ -8,7 +8,7 @@ import numpy as np
 
 from mlestat.engine.parted import PartedFunction
 from mlestat.engine.vectors import RowVectors
-from mlestat.inputs.labels import encode, intersect, read_labels
+from mlestat.inputs.labels import encode, intersect, join, read_labels
 
 
 class Cells(NamedTuple):
@@ -51,7 +51,7 @@ def _accumulate(pieces: Iterable[Cells]) -> Cells | None:
 
 
 def _merge(pieces: Sequence[Cells]) -> Cells:
-    labels = [np.concatenate(each) for each in zip(*(piece.labels for piece in pieces))]
+    labels = [join(each) for each in zip(*(piece.labels for piece in pieces))]
     codes, count = intersect([(codes, distinct.size) for distinct, codes in map(encode, labels)])
     member = np.empty(count, np.intp)
     member[codes] = np.arange(codes.size)

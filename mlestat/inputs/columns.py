@@ -73,7 +73,7 @@ class Column:
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
         """The values as labels of any type, and which of them are missing."""
         if not isinstance(self.source, np.ndarray | jax.Array):
-            labels, missing = self.source.to_numpy(), self.source.is_null().to_numpy()
+            labels, missing = tables.labels(self.source), self.source.is_null().to_numpy()
         else:
             labels, missing = np.asarray(self.source), np.ma.getmaskarray(self.source)
         if labels.dtype == object:
@@ -85,7 +85,7 @@ def read_columns(data: Any, may_be_empty: bool = False) -> tuple[Outline, list[C
     """The columns of an array, a pytree of arrays or a table, which must be equally long."""
     table = tables.as_table(data)
     if tables.is_frame(table):
-        data = dict(zip(table.columns, table.iter_columns()))
+        data = tables.named_columns(table)
     elif isinstance(data, np.ndarray) and data.dtype.names:
         data = {name: data[name] for name in data.dtype.names}
     outline, names, leaves = flatten(data, "data")
@@ -136,6 +136,8 @@ def _read_series(name: str, series: Any) -> Column:
         return _read_array(
             name, np.where(series.is_null().to_numpy(), np.array(None), array) if array.dtype == object else array
         )
+    if str(series.dtype) == "Unknown" and series.null_count() == len(series):  # the type of nothing but nulls
+        return _read_array(name, np.full(len(series), np.nan))
     return Column(name, series, series.shape, None)
 
 

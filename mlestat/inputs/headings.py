@@ -51,10 +51,10 @@ class Heading(NamedTuple):
             raise InputError(
                 f"The rows of column {self.name!r} have shape {column.shape[1:]} {place}, but {self.row_shape} before."
             )
-        if _categories(column) != self.categories:
+        if _categories(column) != self.categories and not np.isnan(column.values).all():
             raise InputError(
                 f"Column {self.name!r} has other categories {place} than before, so its codes would change their "
-                "meaning. Declare the same categories everywhere, or store integer codes."
+                "meaning. Declare the same categories everywhere (in Polars, with an Enum), or store integer codes."
             )
         if column.coding and self.coding and column.coding != self.coding:
             raise InputError(

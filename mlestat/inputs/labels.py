@@ -7,7 +7,10 @@ import numpy as np
 
 from mlestat.errors import InputError
 from mlestat.inputs.data import Data
+from mlestat.inputs.layout import listing
 from mlestat.numerics.arrays import is_traced
+
+_MIXED = "The labels hold {} values, which cannot be sorted together. Store them all as numbers, as text or as dates."
 
 
 def read_labels(data: Data, source: Any, option: str) -> np.ndarray:
@@ -22,6 +25,27 @@ def read_labels(data: Data, source: Any, option: str) -> np.ndarray:
     return labels
 
 
+def join(pieces: Sequence[np.ndarray]) -> np.ndarray:
+    """The labels of several batches, in a type that neither merges nor splits any. None may be missing."""
+    pieces = [piece for piece in pieces if piece.size] or pieces[:1]
+    kinds = {piece.dtype.kind for piece in pieces}
+    if len(kinds) > 1 and kinds <= {*"biufO"} and any(map(_is_long, pieces)):
+        if any(piece.dtype.kind == "f" and _is_long(piece) for piece in pieces):
+            raise InputError(
+                "Labels beyond 2**53 are integers in some batches and floats in others, where they have lost digits. "
+                'Read the column with one type, as with dtype="Int64".'
+            )
+        return np.concatenate(pieces, dtype=object)
+    try:
+        return np.concatenate([p.astype("datetime64") if "M" in kinds and p.dtype == object else p for p in pieces])
+    except (TypeError, ValueError) as error:
+        raise InputError(_MIXED.format(listing(sorted({str(piece.dtype) for piece in pieces})))) from error
+
+
+def _is_long(labels: np.ndarray) -> bool:
+    return labels.dtype.kind in "iuf" and max(-float(labels.min()), float(labels.max())) >= 2**53
+
+
 def encode(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct labels, sorted, and each row's position among them."""
     if labels.dtype.kind in "iu" and int(labels.max()) - int(labels.min()) < 4 * labels.size:
@@ -32,7 +56,10 @@ def encode(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return distinct, offsets if present.all() else (np.cumsum(present) - 1)[offsets]
     if labels.dtype != object:
         return np.unique(labels, return_inverse=True)
-    ordered = sorted(set(labels), key=lambda label: (isinstance(label, str), label))
+    try:
+        ordered = sorted(set(labels), key=lambda label: (isinstance(label, str), label))
+    except TypeError as error:
+        raise InputError(_MIXED.format(listing(sorted({type(label).__name__ for label in labels})))) from error
     positions = {label: position for position, label in enumerate(ordered)}
     return np.fromiter(ordered, object), np.fromiter(map(positions.get, labels), np.intp, labels.size)
 

@@ -16,7 +16,9 @@ from mlestat.errors import InputError
 from mlestat.inputs.columns import Column
 from mlestat.inputs.data import Data
 from mlestat.inputs.headings import Heading
+from mlestat.inputs.labels import join
 from mlestat.inputs.streams import Batch, Stream
+from mlestat.inputs.tables import spread
 from mlestat.numerics.memory import aligned_empty, release_pages
 
 _Labels = tuple[np.ndarray, np.ndarray]  # and which are missing
@@ -131,7 +133,7 @@ class _Draft:
             _require_exact(column.name, values, target, self.request.numbers[i], place)
             release_pages(values)
         for i, (own, missing) in labels.items():
-            self._labels[i].append((own[rows].copy(), missing[rows]))
+            self._labels[i].append((own[rows][~missing[rows]], missing[rows]))
         self.filled += count
         return count
 
@@ -140,8 +142,8 @@ class _Draft:
         for i, buffer in self._numbers.items():
             columns[i].values = buffer[: self.filled]
         for i, pieces in self._labels.items():
-            labels, missing = map(np.concatenate, zip(*pieces))
-            columns[i].source = np.ma.array(labels, mask=missing)
+            labels, missing = join([own for own, _ in pieces]), np.concatenate([gaps for _, gaps in pieces])
+            columns[i].source = np.ma.array(spread(labels, ~missing, is_exact=True), mask=missing)
         return Data(blank.outline, columns, start=self.start)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mlestat.errors import InputError
+from mlestat.extras import require
 
 _KINDS = {"b": np.dtype(bool), "i": np.dtype(np.int64), "u": np.dtype(np.int64), "f": np.dtype(float)}
 
@@ -40,6 +41,31 @@ def is_frame(table: Any) -> bool:
     return hasattr(table, "columns")
 
 
+def named_columns(table: Any) -> dict[Any, Any]:
+    columns = dict(zip(table.columns, table.iter_columns()))
+    for field in table.to_native().schema if table.implementation.is_pyarrow() else ():
+        if lacks_order(field):
+            columns[field.name] = sort_dictionary(columns[field.name].to_native().combine_chunks())
+    return columns
+
+
+def lacks_order(field: Any, is_from_polars: bool = False) -> bool:
+    """Whether an Arrow field was a Polars Categorical, whose dictionary is in the order in which labels were met."""
+    marks = str(field.metadata)
+    is_marked = "_PL_CATEGORICAL" in marks or (is_from_polars and "ENUM" not in marks)  # early versions mark only Enum
+    return is_marked and sys.modules["pyarrow"].types.is_dictionary(field.type)
+
+
+def sort_dictionary(array: Any, *further: Any) -> Any:
+    """An Arrow array, coded by the sorted labels that occur in it or in the further ones."""
+    pyarrow, compute = (require(module, "parquet") for module in ("pyarrow", "pyarrow.compute"))
+    text = lambda own: own.dictionary.cast(pyarrow.large_string())
+    used = pyarrow.chunked_array([text(own).take(own.indices.unique()) for own in (array, *further)])
+    ordered = used.unique().drop_null().sort()
+    positions = compute.index_in(text(array), ordered).take(array.indices)
+    return pyarrow.DictionaryArray.from_arrays(positions, ordered)
+
+
 def unwrapped(series: Any) -> Any:
     """The Arrow series inside a pandas one, if it has one: pandas handles few operations on nested types."""
     native = series.to_native()
@@ -59,8 +85,23 @@ def numbers(series: Any) -> np.ndarray:
     """A series of numbers or booleans, with NaN where one is missing."""
     import narwhals
 
+    if series.implementation.is_pyarrow() and series.dtype.is_integer():
+        return series.to_numpy()  # Arrow's cast refuses to round long integers, and this gives NaN for nulls too
     exotic = series.dtype in (narwhals.Decimal, narwhals.Int128, narwhals.UInt128)
     return (series.cast(narwhals.Float64) if exotic or series.null_count() else series).to_numpy()
+
+
+def labels(series: Any) -> np.ndarray:
+    """A series of any type. Integers stay exact, with zero where one is missing: floats would merge long ones."""
+    import narwhals
+
+    if series.dtype in (narwhals.Int128, narwhals.UInt128):
+        return np.array(series.to_list(), object)
+    values = series.to_numpy()
+    if values.dtype.kind == "f" and series.null_count():
+        present = series.drop_nulls().to_numpy()
+        return spread(present, ~series.is_null().to_numpy(), is_exact=True) if present.dtype.kind in "iu" else values
+    return values
 
 
 def is_categorical(series: Any) -> bool:
@@ -129,11 +170,12 @@ def matrix(series: Any, shape: tuple[int, ...]) -> np.ndarray:
     return spread(values, ~series.is_null().to_numpy())
 
 
-def spread(values: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """The values in the rows that are present, and NaN in the others."""
+def spread(values: np.ndarray, present: np.ndarray, is_exact: bool = False) -> np.ndarray:
+    """The values in the rows that are present. The others hold NaN, or zero if the type must stay exact."""
     if present.all():
         return values
-    filled = np.full((len(present), *values.shape[1:]), np.nan)
+    shape = (len(present), *values.shape[1:])
+    filled = np.zeros(shape, values.dtype) if is_exact else np.full(shape, np.nan)
     filled[present] = values
     return filled
 

@@ -63,7 +63,10 @@ class Variables:
             return pandas.Series(levels.remove_unused_categories())
         if is_number:
             values = np.asarray(column.values)[rows]
-            series = pandas.Series(values.astype(float if np.isnan(values).any() else column.dtype))
+            dtype = float if np.isnan(values).any() else column.dtype
+            if dtype == np.int64 and values.dtype.kind == "f" and abs(values).max(initial=0) < 2**63:
+                values = column.labels()[0][rows]  # long integers lost digits to make room for NaN
+            series = pandas.Series(values.astype(dtype))
         else:
             series = pandas.Series(column.labels()[0][rows])
         if zone := getattr(column.source.dtype, "time_zone", None):
