@@ -542,3 +542,11 @@ def test_a_mapped_file_does_not_stay_resident(tmp_path):
     (tmp_path / "x.npy").unlink()
     assert estimate == pytest.approx(0.5)
     assert growth < 300  # megabytes, for a file of 480
+
+
+@pytest.mark.parametrize("keys", [range(1, 13), np.arange(12) / 4], ids=["months", "fractions"])
+def test_folders_are_read_in_the_order_of_their_numbers(tmp_path, keys):
+    series = np.random.default_rng(0).normal(size=600).cumsum()
+    pd.DataFrame({"y": series, "at": np.repeat(keys, 50)}).to_parquet(tmp_path, partition_cols=["at"])
+    mean = lambda data: ml.moments(lambda row: row["y"], lambda mean: mean, data, 0.0, cov=ml.hac(30))
+    assert_allclose(mean(ml.Stream.parquet(tmp_path)).se, mean({"y": series}).se, rtol=1e-8)

@@ -1,5 +1,6 @@
 """The columns that folders named like `year=2020` give to the files within them."""
 
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -43,3 +44,8 @@ def _parse(name: str, texts: Sequence[str], is_used: bool) -> Any:
                     )
                 return values
     return given
+
+
+def natural_order(path: str) -> list[float | str]:
+    """A sorting key by which `month=2` precedes `month=10`, so that a series stays in order."""
+    return [float(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+\.?[0-9]*)", path))]

@@ -14,7 +14,7 @@ from mlestat.extras import require
 from mlestat.inputs import tables
 from mlestat.inputs.columns import Column, read_columns
 from mlestat.inputs.headings import read_part, require_same_names
-from mlestat.inputs.partitions import read_keys
+from mlestat.inputs.partitions import natural_order, read_keys
 from mlestat.inputs.scans import rows_where
 from mlestat.inputs.trees import Outline
 
@@ -161,7 +161,8 @@ class _Parquet(Stream):
     def _fragments(self, used: Sequence[str] = ()) -> Iterator[tuple[Any, dict[str, Any]]]:
         """Each file, with the values that its folders give."""
         fragments = list(self._find_files().get_fragments())
-        root = self._path if isinstance(self._path, str) else ""
+        if root := self._path if isinstance(self._path, str) else "":
+            fragments.sort(key=lambda fragment: natural_order(fragment.path))
         return zip(fragments, read_keys([fragment.path for fragment in fragments], root, used))
 
     @contextmanager
