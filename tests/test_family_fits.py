@@ -1,6 +1,8 @@
 """Fits of the built-in families."""
 
+import gc
 import pickle
+import weakref
 
 import jax
 import numpy as np
@@ -13,6 +15,7 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import mlestat as ml
 from mlestat import families
+from mlestat.inputs import columns
 
 X = draw("gamma")
 LABELS = np.arange(X.size) % 20
@@ -256,3 +259,48 @@ def test_a_first_row_that_is_far_out_and_hardly_counts_costs_no_digits(far):
     values = np.random.default_rng(0).normal(size=1000)
     fit = ml.families.normal.fit(np.append(far, values), weights=np.append(1e-30, np.ones(1000)))
     assert_allclose([fit.params["mean"], fit.params["sd"]], [values.mean(), values.std()], rtol=1e-9)
+
+
+@pytest.fixture
+def many():
+    """Enough rows that the one pass of a fit also serves as their checksum."""
+    return np.random.default_rng(0).poisson(3.0, 2_200_000) + 1.0
+
+
+@pytest.mark.parametrize("name", ["normal", "poisson"])
+@pytest.mark.parametrize("change", [np.ndarray.sort, lambda x: x.put(-1, x[-1] + 1), lambda x: x.put(7, np.nan)])
+def test_many_rows_are_scanned_once_and_a_change_still_shows(many, monkeypatch, name, change):
+    monkeypatch.setattr(columns, "checksum", lambda values: pytest.fail("a second scan"))
+    fit = getattr(ml.families, name).fit(many)
+    assert_allclose(fit.params["mean" if name == "normal" else "rate"], many.mean(), rtol=1e-12)
+    assert_allclose(fit.with_cov("sandwich").cov[0, 0], many.var() / many.size, rtol=1e-9)
+    change(many)
+    with pytest.raises(ml.InputError, match="has changed"):
+        fit.scores()
+
+
+@pytest.mark.parametrize(("bad", "message"), [(np.nan, "missing"), (np.inf, "infinite"), (-1.0, "outside the support")])
+def test_a_bad_value_among_many_rows_is_named(many, bad, message):
+    many[2_000_001] = bad
+    with pytest.raises(ml.InputError, match=f"{message}.*row 2000001"):
+        ml.families.poisson.fit(many)
+
+
+def test_a_missing_value_among_many_rows_is_dropped_although_the_statistic_hides_it(many):
+    many[::3] = np.nan
+    family = ml.ExponentialFamily(lambda x: 1.0 * (x > 3), log_partition=jax.nn.softplus)
+    fit = family.fit(many, 0.0, missing="drop")
+    assert_allclose(jax.nn.sigmoid(fit.params), (many[~np.isnan(many)] > 3).mean(), rtol=1e-9)
+
+
+def test_a_dropped_fit_of_many_rows_frees_them_with_no_garbage_collection():
+    x = np.random.default_rng(0).normal(size=(2_200_000, 2))  # its columns are copied, so JAX holds none of it
+    ml.families.normal.fit(x[:, 0].copy())  # the first fit compiles, which leaves garbage of its own
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        ml.families.normal.fit(x[:, 0])
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()

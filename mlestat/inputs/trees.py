@@ -31,26 +31,27 @@ class Outline:
 
 def flatten(tree: Any, root: str) -> tuple[Outline, list[str], list[Any]]:
     """The outline, and each leaf with its name: `outer.inner`, `pair[0]`, or `root` where it has none."""
-    names: list[str] = []
-    leaves: list[Any] = []
+    found: list[tuple[str, Any]] = []
+    outline = _visit(tree, "", root, found)
+    return outline, [name for name, _ in found], [leaf for _, leaf in found]
 
-    def visit(node: Any, name: str) -> Outline:
-        if isinstance(node, Mapping):
-            return Outline(tuple(node), tuple(visit(node[key], _member(name, key)) for key in node))
-        if not _is_leaf(node):
-            entries, treedef = jax.tree_util.tree_flatten_with_path(node, is_leaf=_other_than(node))
-            if not (len(entries) == 1 and entries[0][1] is node):
-                return Outline(treedef, tuple(visit(child, entry(name, key)) for (key,), child in entries))
-        names.append(name or root)
-        leaves.append(node)
-        return Outline()
 
-    def entry(name: str, key: Any) -> str:
-        if isinstance(key, jax.tree_util.GetAttrKey):
-            return _member(name, key.name)
-        return f"{name or root}[{key.idx if hasattr(key, 'idx') else key.key}]"
+def _visit(node: Any, name: str, root: str, found: list[tuple[str, Any]]) -> Outline:
+    """Not a closure: one that calls itself would keep the leaves alive until the next garbage collection."""
+    if isinstance(node, Mapping):
+        return Outline(tuple(node), tuple(_visit(node[key], _member(name, key), root, found) for key in node))
+    if not _is_leaf(node):
+        entries, treedef = jax.tree_util.tree_flatten_with_path(node, is_leaf=_other_than(node))
+        if not (len(entries) == 1 and entries[0][1] is node):
+            return Outline(treedef, tuple(_visit(own, _entry(name, key, root), root, found) for (key,), own in entries))
+    found.append((name or root, node))
+    return Outline()
 
-    return visit(tree, ""), names, leaves
+
+def _entry(name: str, key: Any, root: str) -> str:
+    if isinstance(key, jax.tree_util.GetAttrKey):
+        return _member(name, key.name)
+    return f"{name or root}[{key.idx if hasattr(key, 'idx') else key.key}]"
 
 
 def element_names(name: str, shape: tuple[int, ...], labels: Sequence[Any] | None = None) -> list[str]:
