@@ -16,6 +16,7 @@ from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array, is_traced, namespace
 
 _MOST_BANDED = 64  # lags; with more, a Fourier transform is quicker
+_STRETCH = 1 << 15  # numbers; the copies that their products need then fit the cache
 
 
 class _Kernel(NamedTuple):
@@ -117,13 +118,16 @@ class Hac(Robust):
 
 
 def _with_history(vectors: RowVectors, lags: int) -> Iterator[tuple[int, Array]]:
-    """Each block of weighted vectors behind up to `lags` earlier rows, with the count of those."""
+    """Each stretch of weighted vectors behind up to `lags` earlier rows, with the count of those."""
     history = np.zeros((0, vectors.basis.shape[1]))
+    length = max(_STRETCH // history.shape[1], 64 * lags, vectors.data.is_traced * vectors.data.length, 1)
     for part in vectors.parts():
         for _, block in part.weighted_blocks(part.data.weights):
-            rows = namespace(block).concatenate([history, block]) if len(history) else block
-            yield len(history), rows
-            history = rows[max(len(rows) - lags, 0) :]
+            for start in range(0, len(block), length):
+                stretch = block[start : start + length]
+                rows = namespace(block).concatenate([history, stretch]) if len(history) else stretch
+                yield len(history), rows
+                history = rows[max(len(rows) - lags, 0) :]
 
 
 def _spectrum(weights: Array, rows: int) -> tuple[Array, int]:
