@@ -1,12 +1,17 @@
-"""Runs each tool on each case in a fresh process, so that first calls and peak memory are its own."""
+"""Runs each tool on each case in a fresh process, so that first calls and peak memory are its own.
+
+The tools then take turns at their repeat calls, so that a machine whose speed drifts favours none.
+"""
 
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +22,7 @@ Columns = dict[str, Any]
 # A tool imports what it needs, then returns the call that is timed: from the data to estimates and errors.
 Tool = Callable[[], Callable[[Columns], tuple[Any, Any]]]
 
-_REPEAT_SECONDS = 2.0
+_REPEAT_SECONDS, _TURNS, _MOST_CALLS = 3.0, 10, 300
 
 
 @dataclass(frozen=True)
@@ -39,40 +44,70 @@ class Timing(NamedTuple):
     errors: np.ndarray
 
 
+class Stopwatch:
+    """Makes the first call at once, and the repeat calls in turns."""
+
+    def __init__(self, fit: Callable[[Columns], tuple[Any, Any]], data: Columns, duration: float) -> None:
+        self.fit, self.data, self.duration = fit, data, duration
+        self.first, self.repeats = self._call(), list[float]()
+
+    def take_turn(self, turn: int) -> Timing:
+        share = (turn + 1) / _TURNS
+        while sum(self.repeats) < share * self.duration and len(self.repeats) < share * _MOST_CALLS:
+            self.repeats.append(self._call())
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Timing(self.first, float(np.median(self.repeats)), peak, *self.answer)
+
+    def _call(self) -> float:
+        start = time.perf_counter()
+        self.answer = list(map(np.asarray, self.fit(self.data)))
+        return time.perf_counter() - start
+
+
+def in_turns(takers: list[Callable[[int], Timing]]) -> list[Timing]:
+    return [[take(turn) for take in takers] for turn in range(_TURNS)][-1]
+
+
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+    with _fresh_process() as process:
+        return process.submit(function, *arguments).result()
 
 
-def run(find_case: Callable[[str], Case], name: str, tools: list[str]) -> dict[str, Timing]:
+def _fresh_process() -> ProcessPoolExecutor:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share a card
+    return ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
+
+
+def run(find_case: Callable[[str], Case], name: str, *groups: list[str]) -> dict[str, Timing]:
+    """The tools of one group are in memory together."""
+    timings = {}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "data.npz"
         in_fresh_process(_simulate, find_case, name, path)
-        return {tool: in_fresh_process(_time, find_case, name, tool, path) for tool in tools}
+        for tools in groups:
+            with ExitStack() as stack:
+                processes = [stack.enter_context(_fresh_process()) for _ in tools]
+                for tool, process in zip(tools, processes):
+                    process.submit(_begin, find_case, name, tool, path).result()
+                takers = [lambda turn, own=own: own.submit(_take_turn, turn).result() for own in processes]
+                timings |= zip(tools, in_turns(takers))
+    return timings
 
 
 def _simulate(find_case: Callable[[str], Case], name: str, path: Path) -> None:
     np.savez(path, **find_case(name).simulate(np.random.default_rng(0)))
 
 
-def _time(find_case: Callable[[str], Case], name: str, tool: str, path: Path) -> Timing:
-    case = find_case(name)
-    data = dict(np.load(path))
-    size, fit = sum(values.nbytes for values in data.values()), case.tools[tool]()
-    if case.upload is not None:
-        data = case.upload(tool, data)
-    timing = time_calls(fit, data, _REPEAT_SECONDS)
-    return timing._replace(extra_bytes=timing.extra_bytes - size)
+def _begin(find_case: Callable[[str], Case], name: str, tool: str, path: Path) -> None:
+    global _stopwatch, _data_bytes
+    case, data = find_case(name), dict(np.load(path))
+    _data_bytes, fit = sum(values.nbytes for values in data.values()), case.tools[tool]()
+    _stopwatch = Stopwatch(fit, data if case.upload is None else case.upload(tool, data), _REPEAT_SECONDS)
 
 
-def time_calls(fit: Callable[[Columns], tuple[Any, Any]], data: Columns, duration: float) -> Timing:
-    seconds: list[float] = []
-    while len(seconds) < 2 or (sum(seconds[1:]) < duration and len(seconds) < 200):
-        start = time.perf_counter()
-        estimates, errors = map(np.asarray, fit(data))
-        seconds.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Timing(seconds[0], float(np.median(seconds[1:])), peak, estimates, errors)
+def _take_turn(turn: int) -> Timing:
+    timing = _stopwatch.take_turn(turn)
+    return timing._replace(extra_bytes=timing.extra_bytes - _data_bytes)
 
 
 def disagreement(ours: Timing, theirs: Timing) -> float:

@@ -150,7 +150,8 @@ def growth_case(rows):
 
 def growth(rows, names):
     tools = [label for label in growth_case(rows).tools if label.split(",")[0] in names]
-    few, many, met = run(growth_case, rows // 10, tools), run(growth_case, rows, tools), True
+    few, many = (run(growth_case, size, *([tool] for tool in tools)) for size in (rows // 10, rows))
+    met = True
     print(f"From {rows // 10:,} to {rows:,} rows of 10 covariates: repeat time, and peak memory on top of the data")
     for label in tools:
         small, large = few[label], many[label]

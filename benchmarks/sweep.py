@@ -250,7 +250,7 @@ def time_feature(feature, rows):
     """Both tools in one fresh process."""
     warnings.simplefilter("ignore")
     data = simulate(np.random.default_rng(0), rows)
-    return [harness.time_calls(tool, data, 0.5) for tool in FEATURES[feature]]
+    return harness.in_turns([harness.Stopwatch(tool, data, 0.5).take_turn for tool in FEATURES[feature]])
 
 
 def main():
