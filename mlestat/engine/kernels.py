@@ -88,6 +88,10 @@ def hessian(rows: Rows, parameters: Array) -> tuple[Array, Array, Array]:
     return totals, lifted.pull(parameters, slope), lifted.pull_columns(lifted.pull_columns(curvature)) + bending
 
 
+def hessians(rows: Rows, points: Array) -> tuple[Array, Array, Array]:
+    return jax.vmap(partial(hessian, rows._replace(are_shared=True)))(points)
+
+
 def jacobian(rows: Rows, parameters: Array) -> tuple[Array, Array]:
     """The total of a vector of values, and its derivative by the parameters."""
     if rows.mode != MIXED:

@@ -113,6 +113,13 @@ class Program:
             self._variants[transform] = Program(self.body, self.leaf_count, self.caution, lambda g: transform(own(g)))
         return self._variants[transform]
 
+    def for_points(self, count: int) -> "Program":
+        """The same program, with the cost of so many points at once, by which its blocks are cut."""
+        if count not in self._variants:
+            wide = self._variants[count] = Program(self.body, self.leaf_count, self.caution, self.transform)
+            wide.cost = self.cost._replace(held=self.cost.held * count, work=self.cost.work * count)
+        return self._variants[count]
+
     @cached_property
     def cost(self) -> Cost:
         structure = find_structure(self.graph)

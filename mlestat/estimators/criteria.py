@@ -1,5 +1,6 @@
 """Criteria that are sums: over rows, and of a likelihood and its penalty."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,8 @@ from mlestat.engine.rows import RowFunction
 from mlestat.numerics.arrays import Array
 from mlestat.solver.newton import Evaluation
 from mlestat.solver.objective import Criterion
+
+_FEWEST_POINTS, _WORTH_COMPILING = 8, 100_000  # to evaluate in one pass; the second is points times rows
 
 
 @dataclass
@@ -27,6 +30,15 @@ class RowSum(Criterion):
     def along(self, natural: Array, directions: Array) -> Evaluation:
         (value, magnitude), gradient, hessian = self.function.derivatives(kernels.hessian_along, natural, directions)
         return Evaluation(value, gradient, hessian, magnitude)
+
+    def evaluate_each(self, points: Sequence[Array], most: int) -> list[Evaluation]:
+        """Points that are taken together are filled up to `most`, which is then the only shape to compile."""
+        if len(points) < _FEWEST_POINTS or self.function.data.rows * most < _WORTH_COMPILING:
+            return super().evaluate_each(points, most)
+        function = self.function.using(self.function.program.for_points(most))
+        sums = function.sum(kernels.hessians, np.resize(points, (most, points[0].size)))
+        found = [Evaluation(value, gradient, hessian, size) for (value, size), gradient, hessian in zip(*sums)]
+        return [own if own.is_finite else self.evaluate(point) for own, point in zip(found, points)]  # with guards
 
     def value(self, natural: Array) -> Array:
         if self.function.is_small and not self.function.data.is_traced:

@@ -4,23 +4,16 @@ Most limits take a single jump. Several are sought side by side, so that one pas
 """
 
 from collections.abc import Sequence
-from functools import partial
 
-import jax
 import numpy as np
 
-from mlestat.engine import kernels
-from mlestat.engine.program import Program
-from mlestat.fitting.problem import Problem, Solution
+from mlestat.fitting.problem import Solution
 from mlestat.inference.restraint import Quantities, drop_from
-from mlestat.numerics.arrays import Array
 from mlestat.numerics.matrices import inverse_root
-from mlestat.solver.newton import Evaluation
 
 STRIDE = 4.0  # on a log scale; a longer one may land in rounding
-_FEWEST, _MOST = 8, 24  # points in one pass
+_MOST = 24  # points in one pass
 _MOST_ENTRIES = 100_000  # in the Hessians of the limits that are sought together
-_WORTH_COMPILING = 100_000  # points times rows
 
 
 def aim(solution: Solution, quantities: Sequence[Quantities], sides: np.ndarray, critical: float) -> np.ndarray:
@@ -56,7 +49,8 @@ def _jump(
         if not (live := np.flatnonzero(running)).size:
             break
         naturals = [parameters.natural(point) for point in points[live]]
-        for i, natural, found in zip(live.tolist(), naturals, _evaluate(solution.problem, naturals, width)):
+        evaluations = solution.problem.criterion.evaluate_each(naturals, width)
+        for i, natural, found in zip(live.tolist(), naturals, evaluations):
             gradients[i], hessian = parameters.pull_back(points[i], found.gradient, found.hessian)
             is_finite = found._replace(gradient=gradients[i], hessian=hessian).is_finite
             excess[i] = critical**2 - 2 * drop_from(solution, found.value, natural) if is_finite else np.nan
@@ -67,26 +61,3 @@ def _jump(
         roots[live] @= changes
         drifts[live] = np.linalg.norm(changes - np.eye(outcome.point.size), axis=(1, 2))
     return np.where(sides * (limits - estimates) > 0, limits, np.nan)  # a jump over a pole ends on the other side
-
-
-def _evaluate(problem: Problem, points: Sequence[np.ndarray], width: int) -> list[Evaluation]:
-    """Points that are taken together are filled up to `width`, which is then the only shape to compile."""
-    function, criterion = problem.function, problem.criterion
-    is_row_sum = getattr(criterion, "function", None) is function
-    if not (is_row_sum and len(points) >= _FEWEST and function.data.nobs * width >= _WORTH_COMPILING):
-        return [criterion.evaluate(point) for point in points]
-    sums = function.using(_widened(function.program, width)).sum(_hessians, np.resize(points, (width, points[0].size)))
-    found = [Evaluation(value, gradient, hessian, size) for (value, size), gradient, hessian in zip(*sums)]
-    return [own if own.is_finite else criterion.evaluate(point) for own, point in zip(found, points)]  # with guards
-
-
-def _widened(program: Program, width: int) -> Program:
-    """The same program, with the cost of so many points, by which its blocks are cut."""
-    if (key := (_hessians, width)) not in program.compiled:
-        wide = program.compiled[key] = Program(program.body, program.leaf_count, program.caution, program.transform)
-        wide.cost = program.cost._replace(held=program.cost.held * width, work=program.cost.work * width)
-    return program.compiled[key]
-
-
-def _hessians(rows: kernels.Rows, points: Array) -> tuple[Array, Array, Array]:
-    return jax.vmap(partial(kernels.hessian, rows._replace(are_shared=True)))(points)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mlestat.covariance.kinds import Observed, Sandwich
 from mlestat.engine import kernels
+from mlestat.engine.rows import RowFunction
 from mlestat.errors import InputError
 from mlestat.fitting.problem import Solution
 from mlestat.inference.hypothesis import TestResult
@@ -30,12 +31,15 @@ def require_plain_likelihood(solution: Solution, request: str) -> None:
 
 
 def require_same_rows(one: Solution, other: Solution) -> None:
+    with one.problem.revisited(), other.problem.revisited():
+        _compare_rows(one.problem.function, other.problem.function)
+
+
+def _compare_rows(first: RowFunction, second: RowFunction) -> None:
     """Nothing says which column is the response, so the fits must share one and agree wherever names do."""
-    first, second = (solution.problem.function for solution in (one, other))
     if first.data.nobs != second.data.nobs:
         raise InputError(f"The fits are on different rows: {first.data.nobs:,} and {second.data.nobs:,} observations.")
-    with one.problem.revisited(), other.problem.revisited():
-        own, others = first.digests(), second.digests()
+    own, others = first.digests(), second.digests()
     same = lambda a, b: a.shape == b.shape and np.allclose(a, b, rtol=1e-11, atol=0)
     differing = [
         name for name in own.keys() & others.keys() if own[name].size == 1 and not same(own[name], others[name])
@@ -58,7 +62,7 @@ def vuong_test(one: Solution, other: Solution, correction: str | None) -> TestRe
         raise InputError(f'correction must be None, "aic" or "bic", not {correction!r}.')
     for solution in (one, other):
         require_plain_likelihood(solution, "Vuong's test")
-    require_same_rows(one, other)
+    _compare_rows(one.problem.function, other.problem.function)
     data = one.problem.data
     data.require_in_memory("Vuong's test")
     first, second = (s.problem.function.collect(kernels.values, s.natural) for s in (one, other))

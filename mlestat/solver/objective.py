@@ -1,7 +1,7 @@
 """What an estimator gives the solver, and the same seen in free coordinates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,10 @@ class Criterion(ABC):
     @abstractmethod
     def along(self, natural: Array, directions: Array) -> Evaluation:
         """The same, with the Hessian taken accurately in the basis of the columns of `directions`."""
+
+    def evaluate_each(self, points: Sequence[Array], most: int) -> list[Evaluation]:
+        """`evaluate` at several points. No call in a series has more than `most`."""
+        return [self.evaluate(point) for point in points]
 
     def value(self, natural: Array) -> Array:
         return self.evaluate(natural).value
