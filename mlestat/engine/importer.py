@@ -16,7 +16,6 @@ from mlestat.numerics import jaxprs
 from mlestat.numerics.arrays import Array
 
 _NARROW = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(jnp.bfloat16))
-_CONTROL_FLOW = ("scan", "while", "cond")
 _TYPICAL_TRIPS = 50  # of a while loop
 
 
@@ -101,7 +100,7 @@ class _Importer:
         if several and len(types) == 1:
             function, several = _first(function), False
         if several:
-            results = Node(name, function, tuple(inputs), None, None, work=work)
+            results = Node(name, function, tuple(inputs), None, None, params=equation.params, work=work)
             return [Node("result", itemgetter(i), (results,), *kind) for i, kind in enumerate(types)]
         node = Node(name, function, tuple(inputs), *types[0], params=params or equation.params, work=work)
         if self.guarded and node.is_real and node.depends & PARAMETERS and is_elementwise(name, equation):
@@ -113,7 +112,7 @@ class _Importer:
         nested = [key for key, value in params.items() if any(map(jaxprs.is_jaxpr, jax.tree.leaves(value)))]
         if not nested:
             return equation.bind({k: _wide(v) if isinstance(v, np.dtype) else v for k, v in params.items()}), 0
-        if equation.name in _CONTROL_FLOW:
+        if equation.name in jaxprs.CONTROL_FLOW:
             for key in nested:
                 bodies, tree = jax.tree.flatten(params[key])
                 rebuilt, works = zip(*map(self.rebuild, bodies))

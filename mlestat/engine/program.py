@@ -16,6 +16,7 @@ from mlestat.engine.importer import import_graph
 from mlestat.engine.memo import Memo
 from mlestat.engine.pieces import Block
 from mlestat.engine.structure import find_structure
+from mlestat.engine.switches import has_switches
 from mlestat.engine.tile import FORWARD, MIXED, REVERSE, Mode, Rows
 from mlestat.errors import InputError
 from mlestat.numerics import jaxprs
@@ -140,6 +141,10 @@ class Program:
     def has_branches(self) -> bool:
         branching = ("select_n", "xlogy", "xlog1py", "cond", "scan", "while")
         return any(node.name in branching and node.depends & PARAMETERS for node in ancestry([self.graph.output]))
+
+    @cached_property
+    def has_switches(self) -> bool:
+        return has_switches(self.graph)
 
     @cached_property
     def features(self) -> list[Node]:

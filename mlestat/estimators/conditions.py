@@ -20,9 +20,10 @@ from mlestat.inputs.data import Data
 from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import Array, namespace
 from mlestat.numerics.matrices import inverse_root
+from mlestat.solver.jumps import unexplained
 from mlestat.solver.newton import Strategy
 from mlestat.solver.objective import Criterion, Objective
-from mlestat.solver.outcome import Cause, Outcome
+from mlestat.solver.outcome import Cause, Outcome, blame_all
 
 _LABELS = {
     "exact": "none needed (exactly identified)",
@@ -106,12 +107,53 @@ class MomentProblem(Problem):
         return self.stage.settled & ((-2 * value < SOLVED) | (not self.weighting.is_exact))
 
     def judge(self, outcome: Outcome) -> Outcome:
-        is_exact = self.weighting.is_exact
+        is_exact, parameters = self.weighting.is_exact, self.parameters
         outcome = replace(outcome, iterations=outcome.iterations + int(self.stage.source.iterations))
+        is_found = outcome.cause.status.ok and self.accepts(outcome.value)
+        if self.can_jump and parameters.size:
+            root = outcome.root if is_found and outcome.root.size else None
+            if (jumping := self.jumps(outcome.point, root)).any():
+                cause = Cause.JUMP_AT_ROOT if is_found and is_exact else Cause.JUMP_IN_THE_WAY
+                return replace(blame_all(outcome, cause, parameters), moments=self.conditions.named(jumping))
+        if outcome.cause is Cause.RIDGE and (stuck := self._on_plateau(outcome.point)).any():
+            return replace(blame_all(outcome, Cause.PLATEAU, parameters), culprits=stuck)
         stalled = outcome.cause.status.ok or (is_exact and outcome.cause is Cause.RUNAWAY)
         if self.accepts(outcome.value) or not stalled:
             return outcome
-        return blame_all(outcome, Cause.UNREACHED if is_exact else Cause.UNSETTLED, self.parameters)
+        return blame_all(outcome, Cause.UNREACHED if is_exact else Cause.UNSETTLED, parameters)
+
+    def jumps(self, point: Array, root: Array | None) -> Array:
+        """Without a root, each coordinate moves by its error were all others known, or by a tenth if it has none."""
+        xp, weight = namespace(point), self.stage.weight
+        if self.weighting.kind == "one_step":
+            weight = self.weighting.whitening(self.parameters, point)
+
+        def measure(natural: Array) -> tuple[Array, Array]:
+            total, jacobian = self.conditions.at(natural)
+            return total @ weight, weight.T @ jacobian
+
+        slopes = measure(self.parameters.natural(point))[1] @ self.parameters.jacobian(point)
+        if root is None:
+            lengths = np.linalg.norm(slopes, axis=0)
+            frame = np.diag(np.where(lengths > 0, 1 / lengths, (1 + abs(point)) / 10))
+        else:
+            frame = root @ inverse_root((slopes @ root).T @ (slopes @ root))
+        unweight = xp.linalg.inv(weight)
+        gaps = unexplained(measure, self.parameters, point, frame, 3) @ unweight / xp.linalg.norm(unweight, axis=0)
+        return abs(gaps) > 0.02 * abs(gaps).max()
+
+    def _on_plateau(self, point: np.ndarray) -> np.ndarray:
+        """The elements in which the moments have no slope at this point, and yet change further away."""
+        natural = self.parameters.natural(point)
+        total, jacobian = self.conditions.at(natural)
+        stuck = np.zeros(natural.size, bool)
+        for axis in np.eye(point.size)[~(jacobian @ self.parameters.jacobian(point)).any(axis=0)]:
+            for length in (1, -1, 1e3, -1e3, 1e9, -1e9):
+                moved = self.parameters.natural(point + length * axis * (1 + abs(point)))
+                if np.linalg.norm((self.conditions.at(moved)[0] - total) @ self.stage.weight) > 1e-3:
+                    stuck |= moved != natural
+                    break
+        return stuck
 
     def information(self, natural: Array, directions: Array) -> Array:
         return -Distance(self.conditions, self.stage.weight, exact=False).along(natural, directions).hessian
@@ -129,6 +171,11 @@ class MomentProblem(Problem):
 
     def variance(self, natural: Array, basis: Array, covariance: Covariance) -> Variance:
         if isinstance(covariance, Misspecified) and self.restrictions:
+            if self.stage.is_stand_in:
+                raise InputError(
+                    'The weight matrix is too uneven, in the units of these moments, for cov="misspecified". Centre '
+                    "and scale the instruments."
+                )
             return jackknife_variance(self, self.dependence, natural, basis)
         weighting = self.weighting.under(covariance)
         if not self.restrictions or self.refuse_ratio(weighting.covariance):
@@ -171,7 +218,8 @@ class MomentProblem(Problem):
     def _efficient_weight(self, natural: Array) -> tuple[Array, Meat]:
         """A root of the inverse of the moments' covariance at this point, and that covariance under the last weight."""
         meat = self.weighting.meat(self.conditions.vectors(natural, self.stage.weight))
-        return self.stage.weight @ inverse_root(meat.matrix), meat
+        floor = 1e-12 * (self.weighting.kind == "iterated")  # for a variance that iterating drives to zero
+        return self.stage.weight @ inverse_root(meat.matrix + floor * np.eye(len(meat.matrix))), meat
 
     def _inverse_slopes(self, natural: Array, basis: Array, weight: Array) -> Array:
         slopes = weight.T @ self.conditions.at(natural, weight)[1] @ basis
@@ -179,7 +227,3 @@ class MomentProblem(Problem):
         if not slopes.size or (xp is np and not np.isfinite(slopes).all()):
             return slopes.T * np.nan
         return xp.linalg.pinv(slopes, rtol=0.0)
-
-
-def blame_all(outcome: Outcome, cause: Cause, parameters: Parameters) -> Outcome:
-    return replace(outcome, cause=cause, culprits=~parameters.held, root=outcome.root[:, :0])

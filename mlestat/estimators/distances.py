@@ -1,5 +1,6 @@
 """GMM criteria: minus half the squared length of the weighted sum of the moment conditions."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from mlestat.engine import kernels
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.sums import VectorSum
 from mlestat.engine.vectors import RowVectors
+from mlestat.inputs.layout import listing
 from mlestat.numerics.arrays import EPSILON, Array, is_traced, namespace
 from mlestat.numerics.matrices import inverse_root
 from mlestat.solver.newton import Evaluation
@@ -32,6 +34,10 @@ class Conditions:
 
     def on(self, function: RowFunction) -> "Conditions":
         return Conditions(function, self.offset, self.centred)
+
+    def named(self, marked: np.ndarray) -> str:
+        names = self.total.layout.named(marked)
+        return listing([re.sub(r"^value\b", "moment", name) for name in names])
 
     def at(self, natural: Array, weight: Array | None = None) -> tuple[Array, Array]:
         """The sum and its Jacobian. Affine conditions need no new pass, unless rounding would show in `weight`."""

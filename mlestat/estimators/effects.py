@@ -29,7 +29,7 @@ from mlestat.solver.straight import find_ridge
 
 # From the mildest to the gravest. Of the causes that are found, the last is reported.
 _CAUSES = (
-    *(Cause.REGULAR, Cause.CONSTRAINT, Cause.SUPPORT, Cause.KINK),
+    *(Cause.REGULAR, Cause.CONSTRAINT, Cause.SUPPORT, Cause.KINK, Cause.JUMP),
     *(Cause.RIDGE, Cause.RUNAWAY, Cause.UNBOUNDED, Cause.UNKNOWN),
 )
 _WITH_ERRORS = (Cause.REGULAR, Cause.CONSTRAINT, Cause.SUPPORT, Cause.RIDGE, Cause.RUNAWAY)

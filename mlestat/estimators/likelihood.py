@@ -18,8 +18,9 @@ from mlestat.estimators.penalties import Jeffreys, Penalty
 from mlestat.fitting.problem import Problem
 from mlestat.inputs.layout import listing
 from mlestat.numerics.arrays import Array, is_traced, namespace
+from mlestat.solver.jumps import unexplained
 from mlestat.solver.objective import Criterion
-from mlestat.solver.outcome import Outcome
+from mlestat.solver.outcome import Cause, Outcome, blame_all
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +46,22 @@ class Likelihood(Problem):
     def judge(self, outcome: Outcome) -> Outcome:
         if isinstance(self.penalty, Jeffreys) and outcome.cause.status.ok:
             self.penalty.verify(self.function, self.parameters, outcome)
+        has_errors = outcome.cause.status in ("converged", "boundary") and outcome.root.size
+        if self.can_jump and has_errors and self.jumps(outcome.point, outcome.root).any():
+            return blame_all(outcome, Cause.JUMP, self.parameters)
         return outcome
+
+    def jumps(self, point: Array, root: Array) -> Array:
+        """A part of the rows, with its wider errors, is enough to clear the whole."""
+
+        def within(criterion: Criterion, errors: Array) -> Array:
+            measure = lambda natural: criterion.evaluate(natural)[:2]
+            return unexplained(measure, self.parameters, point, errors, 2) != 0
+
+        part = None if self.data.is_traced else self.criterion.subsample()
+        if part is not None and not within(part, root * (self.criterion.rows / part.rows) ** 0.5):
+            return np.False_
+        return within(self.criterion, root)
 
     def loglik(self, natural: Array, value: Array) -> Array:
         unpenalised = value if self.penalty is None else RowSum(self.function.compact).value(natural)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mlestat.covariance.kinds import as_covariance
 from mlestat.engine.binding import bind
@@ -22,10 +21,10 @@ from mlestat.inference.resampling import require_random
 from mlestat.inputs.layout import Layout
 from mlestat.inputs.parameters import Parameters
 from mlestat.inputs.processes import jointly
-from mlestat.numerics.arrays import Array, namespace, repeat, without_derivatives
+from mlestat.numerics.arrays import Array
 from mlestat.numerics.support import Support
 from mlestat.results.fit import Fit
-from mlestat.solver.outcome import Cause, Outcome
+from mlestat.solver.outcome import JUMPS, Outcome
 
 Statistic = Callable[[Any], Any]
 
@@ -65,46 +64,18 @@ def simulated(simulate: Callable[[Array, Any], Any], draws: int = 10_000, seed: 
 class _Moments(MomentProblem):
     title = "Method of moments"
 
-    def accepts(self, value: Array) -> Array:
-        if self.weighting.noise is None or not self.data.is_traced:
-            return super().accepts(value)
-        point, root = self.stage.source[:2]
-        return super().accepts(value) & ~without_derivatives(lambda: self._jumps(point, root.T))
+    @property
+    def can_jump(self) -> bool:
+        return self.weighting.noise is not None or super().can_jump
 
     def judge(self, outcome: Outcome) -> Outcome:
         outcome = super().judge(outcome)
-        if self.weighting.noise is None or outcome.cause not in (Cause.REGULAR, Cause.RIDGE):
-            return outcome
-        # A mean that moves only by jumps looks flat, and has no standard errors to step by.
-        steps = outcome.root.T if outcome.cause is Cause.REGULAR else np.diag(1 + abs(outcome.point)) / 10
-        if self._jumps(outcome.point, steps):
+        if self.weighting.noise is not None and outcome.cause in JUMPS:
             raise InputError(
                 "The simulated mean jumps as the parameters move, so its derivative would give wrong errors. A draw "
                 "or the statistic is discrete, as a comparison is. Smooth that step, or use ml.integrated."
             )
         return outcome
-
-    def _jumps(self, point: Array, steps: Array) -> Array:
-        """More nodes cure the error of a curved mean, but not that of one with jumps."""
-        along = lambda step: self._unexplained(point, step, 200, self._unexplained(point, step, 4, np.True_))
-        return jax.vmap(along)(steps).any() if self.data.is_traced else any(map(along, steps))
-
-    def _unexplained(self, point: Array, step: Array, nodes: int, in_doubt: Array) -> Array:
-        """Whether the moments' derivative fails to account for their change, over a step to each side."""
-        xp, weight = namespace(point), self.stage.weight
-        # Each place, with the shares of the value and of the slope there. One loop over them compiles quickest.
-        inner = [(place, 0, share) for place, share in zip(*np.polynomial.legendre.leggauss(nodes))]
-        rule = xp.asarray([(-1, -1, 0), (1, 1, 0), *inner])
-
-        def add(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            (place, of_value, of_slope), (i, change, explained) = rule[state[0]], state
-            value, jacobian = self.conditions.at(self.parameters.natural(point + place * step))
-            slope = jacobian @ self.parameters.jacobian(point + place * step) @ step
-            return i + 1, change + of_value * value @ weight, explained + of_slope * slope @ weight
-
-        zeros = xp.zeros(weight.shape[1])
-        _, change, explained = repeat(lambda state: in_doubt & (state[0] < len(rule)), add, (0, zeros, zeros))
-        return xp.linalg.norm(change - explained) > 0.05 * xp.linalg.norm(explained) + 1e-3
 
 
 @jointly

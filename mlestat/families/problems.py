@@ -14,7 +14,7 @@ from mlestat.engine import kernels
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.tracing import trace
 from mlestat.engine.vectors import RowVectors
-from mlestat.estimators.conditions import MomentProblem, blame_all
+from mlestat.estimators.conditions import MomentProblem
 from mlestat.estimators.criteria import RowSum
 from mlestat.estimators.likelihood import Likelihood
 from mlestat.families.densities import fisher_information
@@ -28,7 +28,7 @@ from mlestat.numerics.arrays import Array, namespace
 from mlestat.solver import search
 from mlestat.solver.newton import Strategy
 from mlestat.solver.objective import Criterion, Objective
-from mlestat.solver.outcome import Cause, Outcome
+from mlestat.solver.outcome import Cause, Outcome, blame_all
 
 
 class _kept(cached_property):
@@ -43,6 +43,8 @@ class FamilyProblem(Problem):
     own: Model = field(kw_only=True)
     pooling: Pooling | None = field(kw_only=True)
     walled: Walled | None = field(default=None, kw_only=True)  # the criterion, if the sample mean is out of reach
+
+    can_jump = False
 
     @property
     def family(self) -> Any:

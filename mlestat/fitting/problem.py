@@ -14,7 +14,7 @@ from mlestat.engine.vectors import RowVectors
 from mlestat.errors import InputError
 from mlestat.inputs.data import Data
 from mlestat.inputs.parameters import Parameters
-from mlestat.numerics.arrays import Array, namespace
+from mlestat.numerics.arrays import Array, namespace, without_derivatives
 from mlestat.solver.newton import Strategy, decompose
 from mlestat.solver.objective import Criterion, Objective
 from mlestat.solver.outcome import Cause, Outcome
@@ -82,6 +82,18 @@ class Problem(ABC):
     def accepts(self, value: Array) -> Array:
         """Whether a certified maximum with this value is an estimate."""
         return True
+
+    @property
+    def can_jump(self) -> bool:
+        return self.function.program.has_switches
+
+    def is_smooth(self, point: Array, root: Array) -> Array:
+        """Whether the function is free of jumps within the errors of a traced maximum."""
+        return not self.can_jump or ~without_derivatives(lambda: self.jumps(point, root).any())
+
+    @abstractmethod
+    def jumps(self, point: Array, root: Array) -> Array:
+        """Which values of the function jump within the errors of this maximum."""
 
     def judge(self, outcome: Outcome) -> Outcome:
         """The outcome for the estimator, given that for its criterion."""

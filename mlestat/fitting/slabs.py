@@ -114,6 +114,7 @@ class SlabSolver:
             basis, (meat, self.label, _) = problem.variance(natural, basis, covariance)
         plain = state.certified & (state.curvature.eigenvalues[0] > WELL_CONDITIONED) & (state.creeping == 0)
         solved = plain & problem.accepts(value) & jnp.isfinite(meat).all()
+        solved &= is_resample or problem.is_smooth(point, root)  # a resample is wanted only for its estimate
         loglik = problem.loglik(natural, value)
         return Results(
             point=jnp.where(solved, point, state.point),

@@ -44,6 +44,7 @@ def solve(problem: Problem, covariance: Covariance) -> tuple[Solution, Array]:
     value, _, hessian, _ = problem.objective.evaluate(point)
     root = frame @ inverse_root(-frame.T @ hessian @ frame)
     ok = state.certified & (state.curvature.eigenvalues[0] > _CONDITIONED) & problem.accepts(value)
+    ok &= problem.is_smooth(point, root)
     natural = parameters.natural(point)
     outcome = Outcome(Cause.REGULAR, point, value, root, natural, np.zeros(natural.size, bool), None, state.iterations)
     return Solution(problem, outcome, covariance), ok

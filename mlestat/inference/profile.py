@@ -13,7 +13,7 @@ from mlestat.fitting.problem import Solution
 from mlestat.inference.aiming import STRIDE, aim
 from mlestat.inference.restraint import Combinations, Element, Quantities, Restrained, refit
 from mlestat.inputs.transforms import Interval
-from mlestat.solver.outcome import Cause
+from mlestat.solver.outcome import JUMPS, Cause
 
 _SIDES = -1.0, 1.0
 _STIFF = 1e4  # over the squared width of a step
@@ -162,6 +162,11 @@ def _beside(solution: Solution, distance: float) -> np.ndarray:
     return solution.problem.parameters.natural(outcome.point + distance * outcome.root @ direction / norm(direction))
 
 
+def require_no_jumps(solution: Solution, request: str) -> None:
+    if solution.outcome.cause in JUMPS:
+        raise InputError(f"{request} would be wrong here, because the function jumps as the parameters move.")
+
+
 def require_ratio(solution: Solution, request: str) -> None:
     """Refuses a request that rests on the likelihood ratio being chi-square, where it is not."""
     if solution.problem.data.is_traced:
@@ -172,6 +177,7 @@ def require_ratio(solution: Solution, request: str) -> None:
             "or a bootstrap."
         )
     cause = solution.outcome.cause
+    require_no_jumps(solution, request)
     if not (cause.status.ok or cause is Cause.RUNAWAY):
         raise InputError(f"{request} needs a maximum, and the status of this fit is {cause.status}.")
 

@@ -1,7 +1,7 @@
 """The data sets of a bootstrap. Each replicate has its own seed, so batching cannot change it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,16 +11,20 @@ import numpy as np
 from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.hac import Hac
 from mlestat.covariance.kinds import Covariance, Observed
-from mlestat.covariance.units import BlockUnits, Units, independent_units
+from mlestat.covariance.units import BlockUnits, ClusterUnits, Units, independent_units
+from mlestat.engine import kernels
 from mlestat.engine.devices import current_device
 from mlestat.engine.simulation import Simulator, make_key, require_count, resimulator
 from mlestat.errors import InputError
 from mlestat.fitting.batch import Members
 from mlestat.fitting.problem import Problem, Solution
 from mlestat.fitting.slabs import Rows
+from mlestat.inputs.layout import listing
 from mlestat.numerics.arrays import Array
+from mlestat.numerics.matrices import askew
 
 METHODS = ("rows", "clusters", "blocks", "parametric")
+_TRACE = 1e-7  # of a cluster that was not drawn: enough to determine its own effect, and too little to move the rest
 
 
 @dataclass
@@ -30,6 +34,7 @@ class Resamples(Members):
     units: Units
     reps: int
     seed: int
+    confined: np.ndarray = field(default=np.False_, kw_only=True)  # type: ignore[assignment]  # see `_confined`
 
     is_resample = True
 
@@ -51,7 +56,8 @@ class Resamples(Members):
         return jax.device_put(self.rows, current_device())
 
     def slab(self, members: np.ndarray) -> Rows:
-        return Rows({}, counts=self.units.draw([np.random.default_rng([self.seed, member]) for member in members]))
+        counts = self.units.draw([np.random.default_rng([self.seed, member]) for member in members])
+        return Rows({}, counts=np.maximum(counts, _TRACE) if self.confined.any() else counts)
 
     def single(self, member: int) -> tuple[Problem, Covariance]:
         """Rows that were not drawn are left out, since they may be impossible at the replicate's estimate."""
@@ -123,11 +129,36 @@ def choose_resamples(
         units = BlockUnits(data.rows, _block_length(solution, block_length))
     if method != "parametric":
         data.require_several("Resampling")
-        return Resamples(problem.recentred(solution.natural), covariance, units, reps, seed)
+        confined = _confined(solution, units)
+        return Resamples(problem.recentred(solution.natural), covariance, units, reps, seed, confined=confined)
     if not callable(simulate := simulate or getattr(problem, "simulator", None)):
         raise InputError("A parametric bootstrap needs simulate=, a function of (key, params, row).")
     params = problem.parameters.layout.unflatten(solution.outcome.estimate)
     return Simulations(problem, units.covariance(units.original, covariance), units, reps, seed, simulate, params)
+
+
+def _confined(solution: Solution, units: Units) -> np.ndarray:
+    """The elements that only one cluster informs, such as its fixed effect. A resample without it leaves them free."""
+    problem, free = solution.problem, ~solution.problem.parameters.held
+    if not isinstance(units, ClusterUnits) or problem.is_penalised:
+        return np.zeros_like(free)
+    # Beside the estimate, where no slope vanishes by a row being fitted exactly.
+    beside = problem.parameters.natural(solution.outcome.point + 1e-3 * solution.outcome.root.sum(axis=1))
+    informed = np.count_nonzero(units.totals(problem.function.collect(_squared_slopes, beside)), axis=0)
+    confined = free & (informed == 1)
+    if confined.any() and getattr(problem, "restrictions", 0):
+        raise InputError(
+            f"Only one cluster informs each of {listing(problem.parameters.layout.named(confined))}, so resamples of "
+            "clusters cannot determine them. Use fit.se, which is clustered, or take each cluster's means off the "
+            "columns in place of its dummy."
+        )
+    return confined
+
+
+def _squared_slopes(rows: kernels.Rows, parameters: Array) -> Array:
+    """Of a combination of each row's values in which none cancel."""
+    mixed = lambda at, row: rows.at(at, row).ravel() @ askew(rows.graph.output.size)
+    return rows.each(lambda row: rows.mode.jacobian(mixed)(parameters, row) ** 2)
 
 
 def require_random(simulate: Callable[..., Any], *arguments: Any) -> None:

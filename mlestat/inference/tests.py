@@ -10,7 +10,7 @@ from mlestat.fitting.problem import Solution
 from mlestat.inference.delta import project
 from mlestat.inference.hypothesis import TestResult, boundary_test, nearest_in_cone
 from mlestat.inference.nulls import FixedValues, Null, Restricted, independent_combinations
-from mlestat.inference.profile import require_ratio
+from mlestat.inference.profile import require_no_jumps, require_ratio
 from mlestat.inference.restraint import drop_from
 from mlestat.inputs.layout import listing
 from mlestat.numerics.arrays import Array, is_traced, namespace
@@ -83,6 +83,7 @@ def _restricted(
 ) -> Restricted:
     if solution.problem.data.is_traced:
         raise InputError(f"The {name} needs a further fit, so it cannot run under jit, vmap or grad.")
+    require_no_jumps(solution, f"The {name}")
     restricted = null.maximise(criterion, solution)
     cause = restricted.outcome.cause
     if not cause.status.ok and cause not in allowed and not (cause is solution.outcome.cause is Cause.RUNAWAY):

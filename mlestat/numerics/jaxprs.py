@@ -18,6 +18,7 @@ _LIBRARIES = (
     str(Path(__file__).parent),
 )
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
+CONTROL_FLOW = ("scan", "while", "cond")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _RULE_PARAMETERS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 _RULE_DEPTH = 2
@@ -67,6 +68,15 @@ def users_inner_steps(closed: Any) -> list[Any]:
                     steps += body.eqns
                 steps += users_inner_steps(body)
     return steps
+
+
+def nested_equations(params: Any) -> Iterator[Equation]:
+    """The steps in the bodies of a loop or branch, at any depth, apart from those behind a custom derivative."""
+    for body in core.jaxprs_in_params(params):
+        for equation in _equations(body):
+            yield equation
+            if equation.name not in _CUSTOM:
+                yield from nested_equations(equation.params)
 
 
 def is_jaxpr(value: Any) -> bool:

@@ -13,6 +13,7 @@ from mlestat.fitting.batch import solve_all
 from mlestat.fitting.problem import Solution
 from mlestat.inference import wald
 from mlestat.inference.resampling import Resamples
+from mlestat.inputs.layout import listing
 from mlestat.inputs.transforms import Interval
 from mlestat.results.description import Description
 from mlestat.results.estimate import Estimate
@@ -43,16 +44,17 @@ class Bootstrap:
             raise EstimationError(f"Too few replicates have an estimate: {_describe(failures)}.")
         covariance = units.covariance(units.original, solution.covariance)
         basis, meat = replace(solution, covariance=covariance).reported_variance()
-        description = replace(description, covariance=meat.label, df=np.inf, notes=())
+        description = replace(description, covariance=meat.label, df=np.inf, notes=_confined_note(resamples))
         estimate = Estimate(np.array(outcome.estimate), basis, meat.matrix, description, None)
-        replicates = Estimate(batch.results.estimate, batch.results.basis, batch.results.meat, description, None)
+        draws = np.where(resamples.confined, np.nan, batch.results.estimate)
+        replicates = Estimate(draws, batch.results.basis, batch.results.meat, description, None)
         influence = np.full((units.original.size, basis.shape[1]), np.nan)
         if outcome.cause.status == "converged":
             vectors, weights = problem.linearise(solution.natural, solution.basis)[1].collect(), problem.data.weights
             influence = units.totals(vectors if weights is None else vectors * problem.data.select(weights)[:, None])
         result = Bootstrap(estimate, replicates, influence, units.original, resamples.label, dict(failures))
-        for note in result._notes():
-            warn(note)
+        if result.failed:
+            warn(result._notes()[0])
         return result
 
     @property
@@ -134,7 +136,7 @@ class Bootstrap:
             f"{self.failed:,} of {self.reps:,} replicates have no estimate ({_describe(self.failures)}). Errors and "
             "intervals come from the others, and are too narrow if the failed ones are the extreme ones."
         )
-        return [note] * bool(self.failed)
+        return [note] * bool(self.failed) + list(self._estimate._description.notes)
 
     def _tidy(self, level: float, method: str) -> dict[str, Any]:
         estimate, (low, high) = self._estimate._vector, self._limits(level, method).T
@@ -180,6 +182,13 @@ class Bootstrap:
         pivots = np.where(np.isnan(pivots), np.sign(draws - centre) * 1e300, pivots)
         error = self._estimate._errors / scale.expand(centre)[1]
         return scale.expand(centre - _quantiles(pivots, tails[::-1]).T * error)[0].T
+
+
+def _confined_note(resamples: Resamples) -> tuple[str, ...]:
+    if not resamples.confined.any():
+        return ()
+    names = listing(resamples.problem.parameters.layout.named(resamples.confined))
+    return (f"Only one cluster informs each of {names}, so resampling clusters gives them no errors.",)
 
 
 def _quantiles(draws: np.ndarray, shares: np.ndarray) -> np.ndarray:

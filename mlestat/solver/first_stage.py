@@ -35,6 +35,10 @@ def first_stage(solver: Any, objective: Any, rows: int, start: np.ndarray) -> tu
 
     optimiser, point, best = optax.with_extra_args_support(solver), jax.numpy.asarray(start), start
     state, lowest, mark, idle, steps = optimiser.init(point), np.inf, np.inf, 0, 0
+    if optax.tree.get_all_with_path(state, "LookaheadState"):
+        raise InputError(
+            "optax.lookahead keeps two sets of parameters, and solver= has only one. Pass the optimiser that it wraps."
+        )
     while steps < _MOST_STEPS and idle < _PATIENCE and start.size:
         value, gradient = on_host(objective.value, point), on_host(objective.gradient, point)
         if not np.isfinite(value + gradient.sum()):

@@ -1,11 +1,12 @@
 """How a search ended, and what to tell the user."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, StrEnum
 
 import numpy as np
 
 from mlestat.inputs.layout import listing
+from mlestat.inputs.parameters import Parameters
 
 
 class Status(StrEnum):
@@ -44,6 +45,18 @@ class Cause(Enum):
         "The maximum lies at a kink in {names}, where the Hessian says nothing about precision. "
         'For standard errors use with_cov("opg"), or a bootstrap.',
     )
+    JUMP = (
+        Status.NOT_SMOOTH,
+        "The {criterion} jumps near the estimate, as it does at a threshold or a change point. Derivatives do not "
+        "see jumps, so this may be only a local maximum, and no standard error is valid. Hold the threshold with "
+        "fixed= and compare its values, or smooth the step, as with jax.nn.sigmoid.",
+    )
+    JUMP_AT_ROOT = (
+        Status.NOT_SMOOTH,
+        "The equations are solved, but there are jumps in {moments} as the parameters move, as in an indicator such "
+        "as y < mean. Derivatives do not see jumps, so they would give wrong standard errors. Use fit.bootstrap(), "
+        "or smooth the step, as with jax.nn.sigmoid.",
+    )
     RUNAWAY = (
         Status.NO_MAXIMUM,
         "There is no maximum: the {criterion} keeps rising towards a limit as {directions}. Typically some rows "
@@ -78,7 +91,20 @@ class Cause(Enum):
     UNSETTLED = (
         Status.NOT_CONVERGED,
         "The weight matrix could not be settled, because an earlier step failed or the steps do not converge. "
-        "That suggests weak identification or conditions that fail. Try another start, or another weighting.",
+        "The start may be too far from the answer, or there may be too few clusters for the moments, weak "
+        "identification, or conditions that fail. Try a nearer start, or another weighting.",
+    )
+    JUMP_IN_THE_WAY = (
+        Status.NOT_CONVERGED,
+        "There are jumps in {moments} as the parameters move, as in an indicator such as y < mean, or under "
+        "ml.integrated in a density whose edge moves. Derivatives do not see jumps, so they give neither the estimate "
+        "nor its errors. Smooth the step, as with jax.nn.sigmoid, or write the mean in closed form. For a quantile, "
+        "give ml.mle minus the check loss.",
+    )
+    PLATEAU = (
+        Status.NOT_CONVERGED,
+        "The moments do not change with {names} near {values}, though they do further away, so the search has no "
+        "slope to follow. Typically every row is clipped or saturated there. Start nearer the answer.",
     )
     UNCERTIFIED = (
         Status.NOT_CONVERGED,
@@ -101,6 +127,9 @@ class Cause(Enum):
         return self.value[1]
 
 
+JUMPS = Cause.JUMP, Cause.JUMP_AT_ROOT, Cause.JUMP_IN_THE_WAY
+
+
 @dataclass(frozen=True)
 class Outcome:
     """`root @ root.T` is the inverse curvature in the coordinates, over the directions where that is valid."""
@@ -113,6 +142,7 @@ class Outcome:
     culprits: np.ndarray  # a mask of elements
     heading: np.ndarray | None = None  # the limit to which each culprit is running, or NaN
     iterations: int = 0
+    moments: str = ""  # those that are to blame
 
     def explain(self, names: tuple[str, ...], criterion: str) -> str:
         blamed = np.flatnonzero(self.culprits)
@@ -126,8 +156,13 @@ class Outcome:
             criterion=criterion,
             firth=' such as penalty="firth"' if criterion == "log-likelihood" else "",
             names=listed,
+            moments=self.moments,
             values=listing([f"{names[i]} = {self.estimate[i]:.6g}" for i in blamed]),
             directions=listing(running) or f"{listed} move",
             combination=listed if blamed.size == 1 else f"a combination of {listed}",
             them="it" if blamed.size == 1 else "them",
         )
+
+
+def blame_all(outcome: Outcome, cause: Cause, parameters: Parameters) -> Outcome:
+    return replace(outcome, cause=cause, culprits=~parameters.held, root=outcome.root[:, :0])
