@@ -121,3 +121,20 @@ def test_intervals_cover():
     for method in ("percentile", "bca", "studentised"):
         low, high = np.transpose([result.confint(0.9, method) for result in results])
         assert np.mean((low < 1) & (high > 1)) == pytest.approx(0.9, abs=0.06)
+
+
+def test_resampling_the_clusters_of_fixed_effects_gives_the_slopes_of_demeaned_data():
+    group = np.arange(120) % 12
+    x, y = np.random.default_rng(0).normal(size=(2, 120))
+    data, cov = {"x": x, "y": x + y + group, "group": group}, ml.cluster(group)
+    residual = lambda p, row: row["y"] - p["slope"] * row["x"] - p["effects"][row["group"]]
+    init = {"slope": 0.0, "effects": np.zeros(12)}
+    replicates = ml.mle(lambda p, row: -(residual(p, row) ** 2) / 2, data, init, cov=cov).bootstrap(30)
+    within = [data[key] - np.bincount(group, data[key])[group] / 10 for key in "xy"]
+    want = ml.mle(lambda slope, row: -((row[1] - slope * row[0]) ** 2) / 2, within, 0.0, cov=cov).bootstrap(30)
+    assert_allclose(replicates.replicates["slope"], want.replicates, rtol=1e-6)
+    assert np.isnan(replicates.se["effects"]).all() and "Only one cluster" in str(replicates)
+
+    conditions = lambda p, row: residual(p, row) * jnp.append(jnp.arange(12) == row["group"], row["x"] ** np.r_[1, 3])
+    with pytest.raises(ml.InputError, match="Only one cluster"):
+        ml.gmm(conditions, data, init, weighting=np.eye(14), cov=cov).bootstrap(30)

@@ -1,4 +1,7 @@
+from functools import partial
+
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from linearmodels.iv import IV2SLS, IVGMM
@@ -240,3 +243,49 @@ def test_too_few_moments_and_rows_that_are_not_finite_are_refused():
         ml.gmm(linear_iv, DATA | {"z": Z[:, :2]}, THREE)
     with pytest.raises(ml.InputError, match="row 2"):
         ml.gmm(lambda m, y: jnp.log(y) - m, [1.0, 2.0, -1.0], 0.0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_dummies_for_some_clusters_give_the_fit_with_their_means_taken_off(seed):
+    data, dummies = instruments(seed=seed), np.eye(40)[GROUPS, :3]
+    wide = data | {key: np.column_stack([data[key], dummies]) for key in "xz"}
+    fit = ml.gmm(linear_iv, wide, {"beta": np.zeros(6)}, cov=ml.cluster(GROUPS))
+    within = {key: values - dummies @ np.linalg.lstsq(dummies, values)[0] for key, values in data.items()}
+    want = ml.gmm(linear_iv, within, THREE, cov=ml.cluster(GROUPS))
+    assert_allclose(fit.params["beta"][:3], want.params["beta"], rtol=1e-5)
+    assert_allclose(fit.se["beta"][:3], want.se["beta"], rtol=1e-5)
+    assert_allclose(fit.j_test().statistic, want.j_test().statistic, rtol=1e-4)
+
+
+@pytest.mark.parametrize("origin", [100, 2005])
+def test_an_identity_weight_copes_with_years_and_their_squares(origin):
+    year = origin + np.random.default_rng(0).integers(-15, 15, len(Y))
+    x, z = (np.column_stack([part, year, year**2]) for part in (X, Z))
+    with mpmath.workdps(80):
+        exact = lambda values: mpmath.matrix(values.tolist())
+        slopes = exact(z).T * exact(x)
+        solver = (slopes.T * slopes) ** -1 * slopes.T * exact(z).T
+        beta, influence = (np.array(part.tolist(), float) for part in (solver * exact(Y), solver))
+    fit = partial(ml.gmm, linear_iv, {"x": x, "z": z, "y": Y}, {"beta": np.zeros(5)})
+    one, errors = fit(weighting=np.eye(7)), np.linalg.norm(influence * (Y - x @ beta[:, 0]), axis=1)
+    assert_allclose(one.params["beta"] / errors, beta[:, 0] / errors, atol=1e-4)
+    assert_allclose(one.se["beta"], errors, rtol=1e-3)
+    moments = np.column_stack([Z, year - origin, (year - origin) ** 2]) * (Y - x @ beta[:, 0])[:, None]
+    centred = {"x": x, "z": np.column_stack([Z, year - origin, (year - origin) ** 2]), "y": Y}
+    want = ml.gmm(linear_iv, centred, {"beta": np.zeros(5)}, weighting=np.linalg.inv(np.cov(moments.T)))
+    assert_allclose(fit(weighting="two_step").params["beta"], want.params["beta"], rtol=1e-4)
+
+
+def test_a_start_where_every_row_is_clipped_is_named_as_the_cause():
+    with pytest.raises(ml.EstimationError, match="not_converged.*Start nearer"):
+        ml.gmm(lambda centre, y: jnp.clip(y - centre, -1, 1), Y + 100, 0.0)
+
+
+def test_central_moments_are_found_from_a_distant_start():
+    def central(p, y):
+        gap = y - p["mean"]
+        return gap, gap**2 - p["sd"] ** 2, gap**3, gap**4 - 3 * p["sd"] ** 4
+
+    y = np.random.default_rng(3).normal(2000, 8, 800)
+    far, near = (ml.gmm(central, y, {"mean": start, "sd": ml.positive(1.0)}) for start in (0.0, 1990.0))
+    assert_allclose(list(far.params.values()), list(near.params.values()), rtol=1e-7)

@@ -139,3 +139,8 @@ def test_what_cannot_fit_is_refused_with_its_size(data):
         ml.gmm(lambda p, row: p["skill"] - row["y"], data, start)
     with pytest.raises(ml.InputError, match=r"8,000.0 GB"):
         ml.moments(lambda row: row["y"] * jnp.ones(10**6), lambda p: jnp.append(p["skill"], p["beta"]), data, start)
+
+
+def test_an_optimiser_with_two_sets_of_parameters_is_refused():
+    with pytest.raises(ml.InputError, match="lookahead"):
+        ml.mle(lambda m, y: -((y - m) ** 2), [1.0, 2.0], 0.0, solver=optax.lookahead(optax.sgd(0.1), 5, 0.5))

@@ -10,7 +10,7 @@ from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import Array, namespace, repeat
 
 _REACH = 2  # standard errors to each side
-_SHARE = 0.05  # of the change over one standard error
+_SHARE = 0.02  # of the change over one standard error
 
 
 def unexplained(
@@ -36,25 +36,27 @@ def _gap(
     rules = xp.asarray(_rules())
 
     def add(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        i, _, change, explained = state
+        i, _, change, explained, coarser = state
         place, of_value, of_slope, is_first, is_last = rules[i]
         value, jacobian = measure(parameters.natural(point + place * step))
         slope = jacobian @ (parameters.jacobian(point + place * step) @ step)
+        coarser = xp.where(is_first, explained, coarser)
         change, explained = change + of_value * value, (1 - is_first) * explained + of_slope * slope
         is_wrong = xp.linalg.norm(change - explained) > share * xp.linalg.norm(explained) + 1e-2
-        return i + 1, is_wrong | (is_last == 0), change, explained
+        return i + 1, is_wrong | (is_last == 0), change, explained, coarser
 
     zeros = np.float64(0) if xp is np else xp.zeros(jax.eval_shape(measure, parameters.natural(point))[0].shape)
     goes_on = lambda state: state[1] & (state[0] < len(rules))
-    _, is_wrong, change, explained = repeat(goes_on, add, (0, np.True_, zeros, zeros))
-    return xp.where(is_wrong, change - explained, 0.0)
+    _, is_wrong, change, explained, coarser = repeat(goes_on, add, (0, np.True_, zeros, zeros, zeros))
+    is_resolved = xp.linalg.norm(explained - coarser) < xp.linalg.norm(change - explained)
+    return xp.where(is_wrong & is_resolved, change - explained, 0.0)
 
 
 @cache
 def _rules() -> np.ndarray:
     """The trapezoid, whose ends also give the change, then ever finer rules. One loop over all compiles quickest."""
     rows = [(-1, -1, 1, True, False), (1, 1, 1, False, True)]
-    for size in (3, 12, 200):
+    for size in (3, 12, 48, 192):
         nodes = enumerate(zip(*np.polynomial.legendre.leggauss(size)))
         rows += [(place, 0, weight, i == 0, i == size - 1) for i, (place, weight) in nodes]
     return np.array(rows, float)
