@@ -277,7 +277,7 @@ def test_an_identity_weight_copes_with_years_and_their_squares(origin):
 
 
 def test_a_start_where_every_row_is_clipped_is_named_as_the_cause():
-    with pytest.raises(ml.EstimationError, match="not_converged.*Start nearer"):
+    with pytest.raises(ml.EstimationError, match=r"not_converged.*Start nearer"):
         ml.gmm(lambda centre, y: jnp.clip(y - centre, -1, 1), Y + 100, 0.0)
 
 

@@ -30,7 +30,7 @@ def by_rounding(p, y):
 def test_a_root_among_jumps_has_no_errors_and_names_the_moment(conditions):
     fit = ml.gmm(conditions, X, SHARE)
     assert fit.status == "not_smooth" and "jumps in moment[1] as" in fit.message
-    assert_allclose([fit.params["mean"], fit.params["share"]], [X.mean(), np.mean(X < X.mean())])
+    assert_allclose([fit.params["mean"], fit.params["share"]], [X.mean(), np.mean(X.mean() > X)])
     assert np.isnan(list(fit.se.values())).all()
 
 
@@ -101,7 +101,7 @@ def test_a_likelihood_with_a_continuous_switch_keeps_its_errors():
 
 
 def test_a_closed_form_mean_with_jumps_is_not_smooth():
-    fit = ml.moments(lambda y: y, lambda m: m + jnp.mean(NOISE < m) / 10, X, 0.0, strict=False)
+    fit = ml.moments(lambda y: y, lambda m: m + jnp.mean(m > NOISE) / 10, X, 0.0, strict=False)
     assert fit.status == "not_smooth"
 
 

@@ -17,7 +17,6 @@ from mlestat.fitting.problem import Problem
 from mlestat.fitting.traced import implicit
 from mlestat.inference.hypothesis import TestResult
 from mlestat.inputs.data import Data
-from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import Array, namespace
 from mlestat.numerics.matrices import inverse_root
 from mlestat.solver.jumps import unexplained
@@ -138,8 +137,10 @@ class MomentProblem(Problem):
             frame = np.diag(np.where(lengths > 0, 1 / lengths, (1 + abs(point)) / 10))
         else:
             frame = root @ inverse_root((slopes @ root).T @ (slopes @ root))
+        share = 0.02 if self.weighting.noise is None else 0.05  # a sampler that rejects draws jumps a little
         unweight = xp.linalg.inv(weight)
-        gaps = unexplained(measure, self.parameters, point, frame, 3) @ unweight / xp.linalg.norm(unweight, axis=0)
+        gaps = unexplained(measure, self.parameters, point, frame, share) @ unweight
+        gaps = gaps / xp.linalg.norm(unweight, axis=0)
         return abs(gaps) > 0.02 * abs(gaps).max()
 
     def _on_plateau(self, point: np.ndarray) -> np.ndarray:

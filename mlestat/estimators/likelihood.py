@@ -56,7 +56,7 @@ class Likelihood(Problem):
 
         def within(criterion: Criterion, errors: Array) -> Array:
             measure = lambda natural: criterion.evaluate(natural)[:2]
-            return unexplained(measure, self.parameters, point, errors, 2) != 0
+            return unexplained(measure, self.parameters, point, errors) != 0
 
         part = None if self.data.is_traced else self.criterion.subsample()
         if part is not None and not within(part, root * (self.criterion.rows / part.rows) ** 0.5):

@@ -10,20 +10,24 @@ from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import Array, namespace, repeat
 
 _REACH = 2  # standard errors to each side
-_SHARE = 0.02  # of the change over one standard error
+_DIRECTIONS = 2
 
 
 def unexplained(
-    measure: Callable[[Array], tuple[Array, Array]], parameters: Parameters, point: Array, frame: Array, count: int
+    measure: Callable[[Array], tuple[Array, Array]],
+    parameters: Parameters,
+    point: Array,
+    frame: Array,
+    share: float = 0.02,
 ) -> Array:
     """The part of a function's change around a point that its derivative fails to account for; or zeros.
 
     `measure(natural)` gives a vector in units that matter, and its Jacobian. The columns of `frame` are standard
-    errors, of which each of `count` directions takes all at once.
+    errors, and each direction takes all of them at once. A gap below `share` of the change over one is let pass.
     """
     xp, size = namespace(point, frame), frame.shape[1]
-    steps = _REACH * _mixtures(size, count) @ frame.T
-    along = lambda step: _gap(measure, parameters, point, step, _SHARE / size**0.5)
+    steps = _REACH * _mixtures(size) @ frame.T
+    along = lambda step: _gap(measure, parameters, point, step, share / size**0.5)
     gaps = xp.array([along(step) for step in steps]) if xp is np else jax.lax.map(along, steps)
     return gaps[xp.argmax(abs(gaps).reshape(len(steps), -1).sum(axis=1))]
 
@@ -62,8 +66,8 @@ def _rules() -> np.ndarray:
     return np.array(rows, float)
 
 
-def _mixtures(size: int, count: int) -> np.ndarray:
-    if size <= count:
+def _mixtures(size: int) -> np.ndarray:
+    if size <= _DIRECTIONS:
         return np.eye(size)
-    random = np.random.default_rng(0)
-    return np.linalg.qr(random.uniform(0.5, 1, (size, count)) * random.choice([-1, 1], (size, count)))[0].T * size**0.5
+    random, shape = np.random.default_rng(0), (size, _DIRECTIONS)
+    return np.linalg.qr(random.uniform(0.5, 1, shape) * random.choice([-1, 1], shape))[0].T * size**0.5
