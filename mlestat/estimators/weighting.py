@@ -70,7 +70,7 @@ class Weighting:
         if (found := steps.glide(weight, start, loose=iterates) or steps.solve_first(weight, start)) is None:
             return None
         if strategy is None and self.first is not None and not found.solved:
-            if (stage := steps.follow_stiff(found.point)) is not None and self.kind == "one_step":
+            if (stage := steps.follow_stiff(self.first, found.point)) is not None and self.kind == "one_step":
                 return stage, stage.source.restart
             found = found if stage is None else stage.source
         if self.kind == "one_step":
@@ -177,7 +177,7 @@ class _Steps:
                 return Approach(point, root, np.True_, np.int64(len(lengths) - 2))
             point = point + root @ slope
 
-    def follow_stiff(self, point: Array) -> Stage | None:
+    def follow_stiff(self, first: Array, point: Array) -> Stage | None:
         """The estimate under the user's matrix, where that weighs the moments so unevenly that Newton's method fails.
 
         The matrix only picks the combinations of the moments that are set to zero. Whitened, and beside others that
@@ -185,7 +185,7 @@ class _Steps:
         """
         from scipy.linalg import qr
 
-        first, parameters = self.weighting.first, self.parameters
+        parameters = self.parameters
         for _ in range(_MOST_STIFF_ROUNDS):
             basis = self.whitening(point).basis
             slopes = self.conditions.at(parameters.natural(point))[1] @ parameters.jacobian(point)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -34,7 +34,7 @@ class Resamples(Members):
     units: Units
     reps: int
     seed: int
-    confined: np.ndarray = field(default=np.False_, kw_only=True)  # type: ignore[assignment]  # see `_confined`
+    confined: Array = field(default=np.False_, kw_only=True)  # the elements that only one cluster informs
 
     is_resample = True
 
@@ -157,8 +157,8 @@ def _confined(solution: Solution, units: Units) -> np.ndarray:
 
 def _squared_slopes(rows: kernels.Rows, parameters: Array) -> Array:
     """Of a combination of each row's values in which none cancel."""
-    mixed = lambda at, row: rows.at(at, row).ravel() @ askew(rows.graph.output.size)
-    return rows.each(lambda row: rows.mode.jacobian(mixed)(parameters, row) ** 2)
+    mixed = lambda row, at: rows.at(at, row).ravel() @ askew(rows.graph.output.size)
+    return rows.each(lambda row: rows.mode.jacobian(partial(mixed, row))(parameters) ** 2)
 
 
 def require_random(simulate: Callable[..., Any], *arguments: Any) -> None:

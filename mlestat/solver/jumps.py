@@ -59,7 +59,7 @@ def _gap(
 @cache
 def _rules() -> np.ndarray:
     """The trapezoid, whose ends also give the change, then ever finer rules. One loop over all compiles quickest."""
-    rows = [(-1, -1, 1, True, False), (1, 1, 1, False, True)]
+    rows: list[tuple] = [(-1, -1, 1, True, False), (1, 1, 1, False, True)]
     for size in (3, 12, 48, 192):
         nodes = enumerate(zip(*np.polynomial.legendre.leggauss(size)))
         rows += [(place, 0, weight, i == 0, i == size - 1) for i, (place, weight) in nodes]
