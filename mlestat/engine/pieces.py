@@ -13,6 +13,8 @@ from mlestat.inputs.scans import copy_rows, take_rows
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.memory import ALIGNMENT, aligned_empty, aligned_window
 
+_NARROW = 12  # numbers in a row
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ class Piece:
         if self.form == "flat":
             width = math.prod(self.row_shape)
             run = _cut(self.array, offset + start * width, size * width, 0)
-            # Merged with the reshape, this copy would go number by number, and leave the memory half idle.
-            return (jax.lax.optimization_barrier(run) if width > 1 else run).reshape(size, *self.row_shape)
+            # Merged with the reshape, the copy of wide rows would go number by number, and leave the memory half idle.
+            return (jax.lax.optimization_barrier(run) if width > _NARROW else run).reshape(size, *self.row_shape)
         if self.form == "transposed":
             return _cut(self.array, start, size, self.array.ndim - 1).T
         return _cut(self.array, offset + start, size, 0)
