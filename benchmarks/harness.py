@@ -22,7 +22,7 @@ Columns = dict[str, Any]
 # A tool imports what it needs, then returns the call that is timed: from the data to estimates and errors.
 Tool = Callable[[], Callable[[Columns], tuple[Any, Any]]]
 
-_REPEAT_SECONDS, _TURNS, _MOST_CALLS = 3.0, 10, 300
+_REPEAT_SECONDS, _TURNS, _FEWEST_CALLS, _MOST_CALLS = 3.0, 10, 3, 300
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Stopwatch:
 
     def take_turn(self, turn: int) -> Timing:
         share = (turn + 1) / _TURNS
-        while sum(self.repeats) < share * self.duration and len(self.repeats) < share * _MOST_CALLS:
+        while len(self.repeats) < share * (_MOST_CALLS if sum(self.repeats) < share * self.duration else _FEWEST_CALLS):
             self.repeats.append(self._call())
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return Timing(self.first, float(np.median(self.repeats)), peak, *self.answer)
