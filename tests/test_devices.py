@@ -66,9 +66,9 @@ def watch_staging(patch):
     """Notes the device of each block that is staged."""
     staged, stage = [], blocks.Blocks._stage
 
-    def watched(self, region, start, stop):
-        staged.append(region.device)
-        return stage(self, region, start, stop)
+    def watched(self, span):
+        staged.append(span.region.device)
+        return stage(self, span)
 
     patch.setattr(blocks.Blocks, "_stage", watched)
     return staged
@@ -77,6 +77,7 @@ def watch_staging(patch):
 def pretend_cards(patch, room):
     for module in (blocks, devices):
         patch.setattr(module, "is_card", lambda device: True)
+        patch.setattr(module, "_CARD_WORK", 0)
     patch.setattr(blocks, "room_on", lambda device: room)
     patch.setattr(blocks, "_CARD_ROWS", 1024)
 
@@ -89,6 +90,18 @@ def test_rows_that_overfill_a_card_are_sent_at_each_pass(monkeypatch):
         assert_same(fit_logit(data, cov="sandwich"), expected)
         counts.append(len(staged) - sum(counts))
     assert counts[0] == 16 + 2 < counts[1] / 2  # with room, each block of the data and of the subsample goes once
+
+
+@pytest.mark.parametrize("rows", [300, 1024, 1025, 5000])
+@pytest.mark.parametrize("arrange", [np.asarray, np.asfortranarray, lambda x: x.repeat(2, 1)[:, ::2], np.float32])
+def test_a_card_counts_each_row_once(monkeypatch, rows, arrange):
+    data = {name: values[:rows] for name, values in DATA.items()} | {"x": arrange(DATA["x"][:rows])}
+    expected = [fit_logit(data, **options) for options in ({}, EVERYTHING)]
+    scores = [fit.scores() for fit in expected]
+    pretend_cards(monkeypatch, np.inf)
+    for options, fit, own in zip(({}, EVERYTHING), expected, scores):
+        assert_same(found := fit_logit(data, **options), fit)
+        assert_allclose(found.scores(), own, atol=1e-8)
 
 
 def four_devices():
@@ -129,6 +142,16 @@ def four_devices():
 
     pretend_cards(patch, 50_000)
     check(shard(backwards, "rows", names=["x", "count"]), local[2:])
+    patch.setattr(devices, "_CARD_WORK", 10**9)
+    check(shard(backwards, "rows"), local[:1])  # little work is left to the CPU
+
+    for labels in (DATA["firm"], np.sort(DATA["firm"]), np.arange(ROWS) // 400):
+        on_devices = shard(backwards, "rows", names=["x"]) | {
+            "firm": jax.device_put(labels, shard(backwards, "rows")["y"].sharding)
+        }
+        for options in ({}, {"frequencies": "count", "weights": "weight"}):
+            found, wanted = (fit_logit(data, by="firm", **options) for data in (on_devices, DATA | {"firm": labels}))
+            assert_allclose([found.params, found.se], [wanted.params, wanted.se], rtol=1e-7)
 
 
 def two_processes(rank, port):

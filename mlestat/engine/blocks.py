@@ -1,18 +1,17 @@
 """Hands the rows to a kernel in blocks of one fixed shape, so that memory is bounded and a new n compiles nothing."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial, reduce
 from itertools import chain, pairwise, zip_longest
-from threading import Semaphore
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from mlestat.engine.devices import Region, divide, is_card, room_on
-from mlestat.engine.pieces import Block, piece_for_card, piece_on_host
+from mlestat.engine.pieces import Block, Piece, piece_for_card, piece_on_host
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.memory import mapped_file, release_pages
@@ -25,7 +24,8 @@ _SHARED_WORK = 1 << 19  # less than this is not worth a second core
 _LIGHT_WORK = 64
 _BURST, _NARROW = 8, 256  # so many blocks are started at once, if rows are so narrow that their results are small
 _CARD_ELEMENTS, _CARD_ROWS = 1 << 27, 1 << 20
-_IN_FLIGHT = 2  # blocks on one card: one being sent while another is worked on
+_SENT_ELEMENTS = 1 << 23  # in one block; a card takes many such pieces several times faster than one large one
+_CARD_WORK = 1 << 27  # a card does this much in about the time of a step on the host
 
 
 class Cost(NamedTuple):
@@ -41,89 +41,139 @@ class _Span(NamedTuple):
     region: Region
     start: int
     stop: int
+    repeated: int = 0  # its first rows, which belong to the span before
 
 
-class Blocks:
-    """On the CPU the user's memory is read in place, or copied a block at a time.
+def cut(data: Data, columns: Sequence[int], cost: Cost) -> "Blocks":
+    arrays = [*(data.columns[position].values for position in columns), data.frequencies, data.weights]
+    regions = divide(arrays, data, cost.work)
+    return (_OnCards if is_card(regions[0].device) else _OnCpu)(data, regions, cost)
 
-    A card keeps as many blocks as it has room for, and is sent the others at each pass.
-    """
 
-    def __init__(self, data: Data, columns: Sequence[int], cost: Cost) -> None:
+class Blocks(ABC):
+    size: int
+    tile: int
+    is_quick = False  # whether a whole pass costs no more than one over a subsample would
+
+    def __init__(self, data: Data, regions: Sequence[Region], cost: Cost) -> None:
         self.data = data
-        arrays = [*(data.columns[position].values for position in columns), data.frequencies, data.weights]
-        regions = divide(arrays, data, cost.work)
-        self._on_cpu = not is_card(regions[0].device)
-        if self._on_cpu:
-            self.tile = _power_of_two(min(_TILE_WORK // cost.work, _BLOCK_ELEMENTS // cost.held), 8, _TILE_ROWS)
-            self.tile = max(self.tile, _power_of_two(cost.fixed // cost.held, 8, _BLOCK_ROWS // 4))
-            # An odd number of cache lines, or the columns of a transposed piece would evict each other.
-            self.size = _power_of_two(_BLOCK_ELEMENTS // cost.read, 2 * self.tile, _longest(data, cost)) + 8
-        else:
-            largest, rows = _power_of_two(_CARD_ELEMENTS // cost.held, 8, _CARD_ROWS), max(r.rows for r in regions)
-            self.tile = self.size = min(largest, 4 ** math.ceil(math.log(max(rows, 1024), 4)))
-        self._spans = [[_Span(region, *span) for span in pairwise(self._ends(region, cost))] for region in regions]
-        self._mapped = [column for column in arrays if mapped_file(column)]
-        self._burst = _BURST if self._on_cpu and cost.read + cost.fixed <= _NARROW and not self._mapped else 1
+        self._spans = [self._split(region, cost) for region in regions]
+        self._mapped = [column for column in regions[0].columns if mapped_file(column)]
+        self._burst = _BURST if cost.read + cost.fixed <= _NARROW and not self._mapped else 1
         self._staged: dict[int, Block] = {}
-        self._room = {region.device: _KEPT_BYTES if self._on_cpu else room_on(region.device) for region in regions}
-        self._turns = {device: nullcontext() if self._on_cpu else Semaphore(_IN_FLIGHT) for device in self._room}
+        self._room = {region.device: self._room_on(region.device) for region in regions}
 
     def each(self, kernel: Callable[[Block], Array]) -> Iterator[np.ndarray]:
         """A kernel's result for each row, a block at a time."""
-        run = lambda span: self._run(kernel, [span])[0][: span.stop - span.start]
+        run = lambda span: self._run(kernel, [span])[0][span.repeated : span.stop - span.start]
         return parallel_map(run, [*chain(*self._spans)])
 
     def sum(self, kernel: Callable[[Block], Array]) -> np.ndarray:
         """Of the kernel's results. The devices take turns, to keep all busy."""
-        bursts = [_split(spans, WORKERS * math.ceil(len(spans) / self._burst / WORKERS)) for spans in self._spans]
-        in_turn = [*filter(None, chain(*zip_longest(*bursts)))]
+        in_turn = [*filter(None, chain(*zip_longest(*map(self._bursts, self._spans))))]
         return reduce(np.add, chain.from_iterable(parallel_map(partial(self._run, kernel), in_turn)))
 
+    def _bursts(self, spans: Sequence[_Span]) -> list[Sequence[_Span]]:
+        count = WORKERS * math.ceil(len(spans) / self._burst / WORKERS)
+        return [spans[len(spans) * i // count : len(spans) * (i + 1) // count] for i in range(count)]
+
     def _run(self, kernel: Callable[[Block], Array], spans: Sequence[_Span]) -> list[np.ndarray]:
-        """Starts all the blocks before it waits, so that the core does not idle while Python hands over the next."""
-        results, device = [], spans[0].region.device
-        with jax.default_device(device), self._turns[device]:
+        """Starts all the blocks before it waits, so that the device does not idle while Python hands over the next."""
+        results = []
+        with jax.default_device(spans[0].region.device):
             for span in spans:
-                result = kernel(self._staged.get(span.start) or self._stage(*span))
-                results.append(result if span.start in self._staged else np.asarray(result))  # which frees a copy
+                result = kernel(self._staged.get(span.stop) or self._stage(span))
+                results.append(result if span.stop in self._staged else np.asarray(result))  # which frees a copy
             results = list(map(np.asarray, results))
         for column in self._mapped:
             release_pages(column)
         return results
 
-    def _ends(self, region: Region, cost: Cost) -> list[int]:
-        if not self._on_cpu:
-            return [*range(region.start, region.stop, self.size), region.stop]
-        shares = min(region.rows * cost.work // _SHARED_WORK, region.rows // self.tile, WORKERS)
-        count = max(-(-region.rows // self.size), shares)
-        count += count % 2 * (count > 1)
-        return [region.start + region.rows * i // count for i in range(count + 1)]
-
-    def _stage(self, region: Region, start: int, stop: int) -> Block:
+    def _stage(self, span: _Span) -> Block:
+        region, start, stop, repeated = span
         rows: Any = slice(start - region.origin, stop - region.origin)
         if self.data.kept is not None:
             rows = self.data.kept[start:stop] - region.origin
-        place: Any = partial(piece_on_host, size=self.size) if self._on_cpu else piece_for_card
-        placed = ((None, 0, 0) if column is None else place(column, rows, tile=self.tile) for column in region.columns)
+        placed = ((None, 0, 0) if column is None else self._piece(column, rows) for column in region.columns)
         pieces, offsets, copied = zip(*placed)
         *columns, frequencies, weights = pieces
-        block = Block(columns, frequencies, weights, np.array([stop - start, *offsets]), self.size, self.tile)
-        if not self._on_cpu:
-            block = jax.device_put(block, region.device)
+        positions = np.array([stop - start, repeated, *offsets])
+        block = self._send(Block(columns, frequencies, weights, positions, self.size, self.tile), region.device)
         if sum(copied) <= self._room[region.device]:
-            self._staged[start] = block
+            self._staged[stop] = block
             self._room[region.device] -= sum(copied)
         return block
 
+    @abstractmethod
+    def _split(self, region: Region, cost: Cost) -> list[_Span]: ...
 
-def _longest(data: Data, cost: Cost) -> int:
-    """Where millions of rows need little work each, handing over short blocks would take most of the time."""
-    return _BLOCK_ELEMENTS if cost.work < _LIGHT_WORK and data.rows > 2 * _BLOCK_ELEMENTS else _BLOCK_ROWS
+    @abstractmethod
+    def _piece(self, column: Array, rows: slice | np.ndarray) -> tuple[Piece, int, int]: ...
+
+    def _room_on(self, device: Any) -> float:
+        return _KEPT_BYTES
+
+    def _send(self, block: Block, device: Any) -> Block:
+        return block
 
 
-def _split(spans: Sequence[_Span], count: int) -> list[Sequence[_Span]]:
-    return [spans[len(spans) * i // count : len(spans) * (i + 1) // count] for i in range(count)]
+class _OnCpu(Blocks):
+    """The user's memory is read in place, or copied a block at a time."""
+
+    def __init__(self, data: Data, regions: Sequence[Region], cost: Cost) -> None:
+        self.tile = _power_of_two(min(_TILE_WORK // cost.work, _BLOCK_ELEMENTS // cost.held), 8, _TILE_ROWS)
+        self.tile = max(self.tile, _power_of_two(cost.fixed // cost.held, 8, _BLOCK_ROWS // 4))
+        # Where millions of rows need little work each, handing over short blocks would take most of the time.
+        longest = _BLOCK_ELEMENTS if cost.work < _LIGHT_WORK and data.rows > 2 * _BLOCK_ELEMENTS else _BLOCK_ROWS
+        # An odd number of cache lines, or the columns of a transposed piece would evict each other.
+        self.size = _power_of_two(_BLOCK_ELEMENTS // cost.read, 2 * self.tile, longest) + 8
+        super().__init__(data, regions, cost)
+
+    def _split(self, region: Region, cost: Cost) -> list[_Span]:
+        shares = min(region.rows * cost.work // _SHARED_WORK, region.rows // self.tile, WORKERS)
+        count = max(-(-region.rows // self.size), shares)
+        count += count % 2 * (count > 1)
+        return [
+            _Span(region, *ends) for ends in pairwise(region.start + region.rows * i // count for i in range(count + 1))
+        ]
+
+    def _piece(self, column: Array, rows: slice | np.ndarray) -> tuple[Piece, int, int]:
+        return piece_on_host(column, rows, self.size, self.tile)
+
+
+class _OnCards(Blocks):
+    """A block is one tile. A card keeps as many as it has room for, and is sent the others at each pass."""
+
+    def __init__(self, data: Data, regions: Sequence[Region], cost: Cost) -> None:
+        rows, columns = max(region.rows for region in regions), regions[0].columns
+        sent = sum(column.size // len(column) for column in columns if isinstance(column, np.ndarray))
+        fitting = min(_CARD_ELEMENTS // cost.held, _SENT_ELEMENTS // max(sent, 1), max(rows, 1024))
+        self.tile = self.size = _power_of_two(fitting, 8, _CARD_ROWS)
+        self.is_quick = rows * cost.work < _CARD_WORK
+        super().__init__(data, regions, cost)
+
+    def _split(self, region: Region, cost: Cost) -> list[_Span]:
+        """The last block overlaps the one before, which spares a copy to fill it up."""
+        spans = []
+        for first in range(region.start, region.stop, self.size):
+            start = max(min(first, region.stop - self.size), region.start)
+            spans.append(_Span(region, start, min(start + self.size, region.stop), first - start))
+        return spans
+
+    def _bursts(self, spans: Sequence[_Span]) -> list[Sequence[_Span]]:
+        """Threads help to send the rows. Once those are there, one is enough to start the work."""
+        is_there = self._burst > 1 and all(span.stop in self._staged for span in spans)
+        return [spans] if is_there else super()._bursts(spans)
+
+    def _piece(self, column: Array, rows: slice | np.ndarray) -> tuple[Piece, int, int]:
+        return piece_for_card(column, rows, self.tile)
+
+    def _room_on(self, device: Any) -> float:
+        return room_on(device)
+
+    def _send(self, block: Block, device: Any) -> Block:
+        """Waits, since the driver holds a copy on the host of all that is on its way."""
+        return jax.block_until_ready(jax.device_put(block, device))
 
 
 def _power_of_two(number: int, least: int, most: int) -> int:

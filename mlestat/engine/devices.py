@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.backend import backends
 
 from mlestat.inputs.data import Data
 from mlestat.inputs.shards import in_row_order
 from mlestat.numerics.arrays import Array
 
 _SPLIT_WORK = 1 << 25  # less than this is not worth compiling for further devices
+_CARD_WORK = 1 << 22  # the CPU is done with less than this before a card has started
 
 
 class Region(NamedTuple):
@@ -47,12 +49,16 @@ def room_on(card: Any) -> float:
 def divide(columns: Sequence[Array | None], data: Data, work: int) -> list[Region]:
     """Rows on devices stay there. Those on the host are shared out evenly, if there is enough work."""
     placed = [column for column in columns if isinstance(column, jax.Array)]
-    is_pinned = jax.config.jax_default_device is not None
-    if placed and not is_pinned:
-        leader = max(placed, key=lambda column: (len(column.devices()), column.size))
-        if (regions := _follow(leader, columns, data)) is not None:
+    devices = [current_device()]
+    if jax.config.jax_default_device is None:
+        # A subsample goes where all the rows do, so that both use the same compiled code.
+        is_little = (data.rows if data.is_part else data.length) * work < _CARD_WORK
+        if is_little and is_card(devices[0]) and "cpu" in backends():
+            devices = jax.local_devices(backend="cpu")[:1]
+        elif placed and (regions := _follow(max(placed, key=_spread), columns, data)) is not None:
             return regions
-    devices = [current_device()] if is_pinned or data.rows * work < _SPLIT_WORK else jax.local_devices()
+        elif data.rows * work >= _SPLIT_WORK:
+            devices = jax.local_devices()
     ends = pairwise(data.rows * i // len(devices) for i in range(len(devices) + 1))
     whole = slice(0, data.length)
     return [
@@ -60,6 +66,10 @@ def divide(columns: Sequence[Array | None], data: Data, work: int) -> list[Regio
         for device, (start, stop) in zip(devices, ends)
         if start < stop
     ]
+
+
+def _spread(column: jax.Array) -> tuple[int, int]:
+    return len(column.devices()), column.size
 
 
 def _follow(leader: jax.Array, columns: Sequence[Array | None], data: Data) -> list[Region] | None:

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlestat.inputs.scans import copy_rows, take_rows
+from mlestat.inputs.scans import copy_rows
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.memory import ALIGNMENT, aligned_empty, aligned_window
+from mlestat.numerics.threads import parallel_map
 
 _NARROW = 12  # numbers in a row
+_COPIED_ELEMENTS = 1 << 19  # by one thread
 
 
 @jax.tree_util.register_dataclass
@@ -43,25 +45,25 @@ def _cut(array: Array, start: Array, size: int, axis: int) -> Array:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Block:
-    """Its shape is fixed, and only the first `count` rows mean anything."""
+    """Its shape is fixed, and only some of its rows mean anything."""
 
     columns: list[Piece]
     frequencies: Piece | None
     weights: Piece | None
-    positions: Array  # the count of rows, then the offset into each piece
+    positions: Array  # the count of rows, how many at the start to skip, then the offset into each piece
     size: int = field(metadata={"static": True})
     tile: int = field(metadata={"static": True})
 
     def open(self, number: Array) -> tuple[Array, list[Array], Array, Array]:
         """A tile's first row, columns, frequencies and weights. The last tile overlaps, with weights of zero."""
-        count, *offsets = self.positions
+        count, skipped, *offsets = self.positions
         start = jnp.maximum(jnp.minimum(number * self.tile, count - self.tile), 0)
         rows = start + jnp.arange(self.tile)
         pieces = [*self.columns, self.frequencies, self.weights]
         *columns, frequencies, weights = (
             1.0 if piece is None else piece.tile(offset, start, self.tile) for piece, offset in zip(pieces, offsets)
         )
-        frequencies = jnp.where((rows >= number * self.tile) & (rows < count), frequencies, 0.0)
+        frequencies = jnp.where((rows >= jnp.maximum(number * self.tile, skipped)) & (rows < count), frequencies, 0.0)
         return start, columns, frequencies, frequencies * weights
 
     def loop(self, body: Callable[[Array, Any], Any], first: Any) -> Any:
@@ -76,7 +78,7 @@ def piece_on_host(column: np.ndarray, rows: slice | np.ndarray, size: int, tile:
     A block with fewer rows than a tile is filled with copies of its last, so it holds only real rows.
     """
     shape, dtype, width = column.shape[1:], _native(column), math.prod(column.shape[1:])
-    count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+    count = _count(rows)
     length = (size * width // ALIGNMENT + 2) * ALIGNMENT  # whole cache lines, with room for an offset
     is_plain = dtype == column.dtype and column.flags.c_contiguous and column.flags.aligned
     if is_plain and isinstance(rows, slice) and count >= tile and column.size >= length:
@@ -96,15 +98,28 @@ def piece_on_host(column: np.ndarray, rows: slice | np.ndarray, size: int, tile:
 
 def piece_for_card(column: Array, rows: slice | np.ndarray, tile: int) -> tuple[Piece, int, int]:
     """The same for a card, where a block is one tile."""
-    shape, is_there = column.shape[1:], not isinstance(column, np.ndarray)
-    if not isinstance(rows, slice) or rows.stop - rows.start < tile:
-        rows = np.r_[rows].take(np.arange(tile), mode="clip")
-    if is_there:
-        array, offset = (column, rows.start) if isinstance(rows, slice) else (column[rows], 0)
-        return Piece(array, "rows", shape), offset, 0 if array is column else array.nbytes
-    part, transposed = column[rows] if isinstance(rows, slice) else take_rows(column, rows), _is_transposed(column)
-    array = np.ascontiguousarray(part.T if transposed else part, _native(column))
-    return Piece(array, "transposed" if transposed else "rows", shape), 0, array.nbytes
+    shape = column.shape[1:]
+    if (count := _count(rows)) < tile:
+        rows = np.pad(np.r_[rows], (0, tile - count), "edge")
+    if not isinstance(column, np.ndarray):
+        if isinstance(rows, slice):
+            return Piece(column, "rows", shape), rows.start, 0
+        array = jnp.take(column, rows, axis=0, mode="clip")
+        return Piece(array, "rows", shape), 0, array.nbytes
+    if isinstance(rows, slice) and column.flags.c_contiguous and column.dtype == _native(column):
+        return Piece(column[rows], "rows", shape), 0, column[rows].nbytes
+    transposed, step = _is_transposed(column), max(_COPIED_ELEMENTS // max(math.prod(shape), 1), 1)
+    target = np.empty((tile, *shape), _native(column), "F" if transposed else "C")
+    if isinstance(rows, slice):
+        copy_rows(column, rows, target)
+    else:  # scattered rows, as of a subsample, are slow to fetch
+        copy = lambda start: copy_rows(column, rows[start : start + step], target[start : start + step])
+        list(parallel_map(copy, range(0, tile, step)))
+    return Piece(target.T if transposed else target, "transposed" if transposed else "rows", shape), 0, target.nbytes
+
+
+def _count(rows: slice | np.ndarray) -> int:
+    return rows.stop - rows.start if isinstance(rows, slice) else len(rows)
 
 
 def _native(column: np.ndarray) -> np.dtype:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlestat.engine import kernels, reduction
-from mlestat.engine.blocks import Blocks
+from mlestat.engine.blocks import Blocks, cut
 from mlestat.engine.devices import current_device
 from mlestat.engine.graph import DATA, Graph, ancestry, evaluate
 from mlestat.engine.pieces import Block
@@ -97,7 +97,7 @@ class RowFunction:
         """The function on rows spread over all the data, if there are enough for that to pay."""
         least = max(_ROWS_PER_PARAMETER * sum(leaf.size for leaf in self.program.graph.leaves), 1000)
         size = min(self.data.rows // _SUBSAMPLE_SHARE, max(_LARGEST_SUBSAMPLE, 10 * least))
-        return self.sample(size) if size >= least else None
+        return self.sample(size) if size >= least and not self._is_quick else None
 
     def sample(self, size: int) -> "RowFunction":
         """The function on at most this many rows, spread over all the data."""
@@ -108,9 +108,13 @@ class RowFunction:
         """Whether a pass with all derivatives costs less than it would to compile a cheaper one."""
         return self.data.is_traced or self.data.length * self.program.cost.work < _SMALL_WORK
 
+    @property
+    def _is_quick(self) -> bool:
+        return not (self.data.is_traced or self.data.is_joint) and self.blocks.is_quick
+
     @cached_property
     def blocks(self) -> Blocks:
-        return Blocks(self.data, list(self.program.graph.columns), self.program.cost)
+        return cut(self.data, list(self.program.graph.columns), self.program.cost)
 
     def _run(self, compiled: Kernel, arguments: Sequence[Array], block: Block) -> Array:
         if (constants := self.traced.constants) and (device := current_device()) not in self._placed:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from mlestat.engine import kernels
-from mlestat.engine.blocks import Blocks, Cost
+from mlestat.engine.blocks import Blocks, Cost, cut
 from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node, ancestry
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.sums import VectorSum
@@ -30,7 +30,7 @@ class _InLongTiles(RowFunction):
         width = max(sum(node.size for node in graph.columns.values()), 1)
         widest = max((node.size for node in ancestry([graph.output]) if node.depends & DATA), default=1)
         held, fixed = width + widest, 4 * sum(leaf.size for leaf in graph.leaves)
-        return Blocks(self.data, list(graph.columns), Cost(width, held, 16 + held // 16, fixed))
+        return cut(self.data, list(graph.columns), Cost(width, held, 16 + held // 16, fixed))
 
 
 def slopes(rows: kernels.Rows, parameters: Array, directions: Array) -> Array:

@@ -22,6 +22,7 @@ from mlestat.fitting.progress import progress
 from mlestat.inference.resampling import require_random
 from mlestat.inference.wald import critical_value
 from mlestat.inputs.layout import Layout
+from mlestat.inputs.processes import separately
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.jaxprs import raw_bits
 from mlestat.numerics.threads import parallel_map
@@ -128,7 +129,7 @@ class _Trial:
 
     def _alone(self, data: Any) -> tuple[Array, Array]:
         try:
-            with warnings.catch_warnings(action="ignore"), jax.default_device(current_device()):  # not jointly
+            with warnings.catch_warnings(action="ignore"), separately():
                 result = self.estimator(data)
         except (EstimationError, InputError):
             return np.nan, np.nan

@@ -20,6 +20,7 @@ from mlestat.fitting import host
 from mlestat.fitting.problem import Problem, Solution
 from mlestat.fitting.progress import progress
 from mlestat.fitting.slabs import Results, Round, Rows, SlabSolver
+from mlestat.inputs.labels import encode
 from mlestat.numerics.threads import parallel_map
 from mlestat.solver.loop import Approach
 from mlestat.solver.outcome import Outcome, Status
@@ -109,22 +110,24 @@ def _solve_together(members: Members, batch: Batch, width: int | None, tick: Cal
     enough = 4 ** int(np.log(waiting.size) / np.log(4) + 1)  # for all members, and of few values, as each compiles
     widths = {
         rows: width or min(_widest(rows * held, on_cpu, members.is_resample), enough)
-        for rows in np.unique(members.sizes).tolist()
+        for rows in encode(members.sizes)[0].tolist()
     }
     # Resamples share their rows, so from one start they also share the work of the first step.
     common, shared = results.point[0].copy() if members.is_resample else None, members.shared
 
     def run(solver: SlabSolver, limits: Round, chosen: np.ndarray) -> Results:
         filled = np.resize(chosen, widths[members.sizes[chosen[0]]])
-        found = solver.run(members.slab(filled), shared, results.point[filled] if common is None else common, limits)
-        return jax.tree.map(lambda part: np.asarray(part)[: chosen.size], found)
+        starts = results.point.take(filled, axis=0) if common is None else common
+        found = solver.run(members.slab(filled), shared, starts, limits)
+        return jax.tree.map(lambda part: part[: chosen.size], jax.device_get(found))
 
     for limits in _ROUNDS:
         solver = SlabSolver.find(members.problem, members.covariance, program)
         slabs = list(_slabs(members.sizes, waiting, widths))
         for chosen, found in zip(slabs, parallel_map(partial(run, solver, limits), slabs)):
-            for array, part in zip(results, found._replace(iterations=found.iterations + results.iterations[chosen])):
-                array[chosen] = part
+            places = slice(chosen[0], chosen[-1] + 1) if chosen[-1] - chosen[0] < chosen.size else chosen
+            for array, part in zip(results, found._replace(iterations=found.iterations + results.iterations[places])):
+                array[places] = part
             batch.label = solver.label
             tick(int(found.solved.sum()))
         waiting &= results.running | (results.stumbled & (program.more_cautious is not None))

@@ -18,6 +18,7 @@ from mlestat.numerics.arrays import Array, is_traced
 
 _CONVERT = "Convert it: text to indicator columns or to a categorical column, dates to days or years."
 _RAGGED = "has rows that differ in length. Pad them, and add a mask column."
+_FEW = 1 << 16  # numbers, which are quicker to fetch from a card than to compile a check for
 
 
 @dataclass(eq=False)
@@ -192,7 +193,10 @@ def _read_array(name: str, leaf: Any) -> Column:
 def _stays_as_it_is(leaf: Any) -> bool:
     if isinstance(leaf, jax.core.Tracer) or np.ma.is_masked(leaf):
         return True
-    return isinstance(leaf, jax.Array) and [device.platform for device in leaf.devices()] != ["cpu"]
+    if not isinstance(leaf, jax.Array):
+        return False
+    device, *others = leaf.devices()
+    return bool(others) or (device.platform != "cpu" and leaf.size > _FEW)
 
 
 def _read_objects(name: str, array: np.ndarray) -> Column:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -233,8 +234,7 @@ class Data:
 
     def subsample(self, size: int) -> "Data":
         """One row from each of `size` equal stretches, so that neither sorting nor a period biases it."""
-        jitter = np.random.default_rng(0).random(size)
-        chosen = ((np.arange(size) + jitter) * (self.rows / size)).astype(np.intp)
+        chosen = (_jittered(size) * (self.rows / size)).astype(np.intp)
         return replace(self, kept=chosen if self.kept is None else self.kept[chosen])
 
     def _absent(self, column: Column, missing: str) -> np.ndarray | None:
@@ -267,3 +267,8 @@ class Data:
                 "It counts repeated rows; for sampling or importance weights, pass weights= instead."
             )
         return values
+
+
+@lru_cache(4)
+def _jittered(size: int) -> np.ndarray:
+    return np.arange(size) + np.random.default_rng(0).random(size)

@@ -7,7 +7,7 @@ the others expect next, so nobody waits for it.
 import hashlib
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -31,6 +31,11 @@ class _Failure(NamedTuple):
 def is_joint() -> bool:
     """Whether a call made here and now is one that all processes make together."""
     return jax.process_count() > 1 and jax.config.jax_default_device is None and not under_transformation()
+
+
+def separately() -> AbstractContextManager[Any]:
+    """Surrounds calls that each process makes on its own rows, waiting for no other."""
+    return jax.default_device(jax.local_devices()[0]) if is_joint() else nullcontext()
 
 
 def exchange(own: T, step: Any = None) -> list[T]:

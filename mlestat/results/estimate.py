@@ -10,7 +10,6 @@ import numpy as np
 
 from mlestat.covariance.kinds import Meat, Variance
 from mlestat.engine.binding import bind
-from mlestat.engine.devices import current_device
 from mlestat.engine.sums import VectorSum
 from mlestat.errors import InputError, warn
 from mlestat.fitting.problem import Solution
@@ -19,6 +18,7 @@ from mlestat.inference.delta import Transformed, per_row, transform
 from mlestat.inference.hypothesis import TestResult
 from mlestat.inference.nulls import Null
 from mlestat.inputs.layout import Layout, listing
+from mlestat.inputs.processes import separately
 from mlestat.numerics.arrays import Array, is_traced, namespace
 from mlestat.numerics.limits import require_room
 from mlestat.results import table
@@ -101,7 +101,7 @@ class Estimate:
     def predict(self, function: Callable[[Any, Any], Any], data: Any) -> "Estimate":
         """The estimate of `function(params, row)` for each row of the data, along a first axis."""
         self._require_single("predict")
-        with jax.default_device(current_device()):  # each process predicts for its own rows, and waits for no other
+        with separately():
             bound = bind(function, "The function", self._description.layout, data)
         if bound.data.design is not None and self._source is not None:
             read = [bound.data.columns[position].name for position in bound.program.graph.columns]
