@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import mlestat as ml
 
@@ -26,7 +27,21 @@ def by_rounding(p, y):
     return y - p["mean"], jnp.clip(jnp.ceil(p["mean"] - y), 0, 1) - p["share"]
 
 
-@pytest.mark.parametrize("conditions", [share_below_mean, in_a_loop, by_rounding])
+def spelled(below):
+    return lambda p, y: (y - p["mean"], below(y, p["mean"]) - p["share"])
+
+
+SPELLINGS = [
+    spelled(lambda y, m: 1 - jnp.digitize(y, m[None])),
+    spelled(lambda y, m: 1 - jnp.searchsorted(m[None], y)),
+    spelled(lambda y, m: jnp.signbit(y - m)),
+    spelled(lambda y, m: jnp.argsort(jnp.array([m, y]))[0]),
+    spelled(lambda y, m: jnp.minimum(y, m) == y),
+    spelled(lambda y, m: (1 - (y - m) / abs(y - m)) / 2),
+]
+
+
+@pytest.mark.parametrize("conditions", [share_below_mean, in_a_loop, by_rounding, *SPELLINGS])
 def test_a_root_among_jumps_has_no_errors_and_names_the_moment(conditions):
     fit = ml.gmm(conditions, X, SHARE)
     assert fit.status == "not_smooth" and "jumps in moment[1] as" in fit.message
@@ -98,6 +113,44 @@ def test_a_threshold_that_also_enters_a_likelihood_smoothly_is_not_smooth(rows):
 def test_a_likelihood_with_a_continuous_switch_keeps_its_errors():
     fit = ml.mle(lambda m, y: -jnp.where(abs(y - m) < 1, (y - m) ** 2 / 2, abs(y - m) - 0.5), X, 0.0, cov="sandwich")
     assert_allclose(fit.se, ml.gmm(huber, X, 0.0).se, rtol=1e-6)
+
+
+@pytest.mark.parametrize("penalty", [-1e3, -1e10])
+def test_a_penalty_beyond_the_support_is_no_jump(penalty):
+    def gev(p, y):
+        t = 1 + p[2] * (y - p[0]) / p[1]
+        inside = jnp.where(t > 0, t, 1.0)
+        return jnp.where(t > 0, -jnp.log(p[1]) - (1 + 1 / p[2]) * jnp.log(inside) - inside ** (-1 / p[2]), penalty)
+
+    assert_has_plain_errors(
+        gev, stats.genextreme.rvs(0.15, size=50, random_state=np.random.default_rng(0)), [0, 1.5, 0.05]
+    )
+
+
+def test_cut_points_that_cross_make_no_jump():
+    def ordered(cuts, y):
+        return jnp.log(jnp.diff(jax.nn.sigmoid(cuts[jnp.argsort(cuts)]), prepend=0.0, append=1.0)[y])
+
+    assert_has_plain_errors(ordered, np.repeat([0, 1, 2], [500, 3, 500]), [-1.0, 1.0])
+
+
+@pytest.mark.parametrize("floor", [1e-4, 1e-10, 1e-15])
+def test_a_steep_fall_to_a_floor_is_no_jump(floor):
+    def linear_probability(p, row):
+        chance = p[0] + p[1] * row[0]
+        chance = jnp.where(chance < floor, floor, jnp.where(chance > 1 - floor, 1 - floor, chance))
+        return row[1] * jnp.log(chance) + (1 - row[1]) * jnp.log1p(-chance)
+
+    rng = np.random.default_rng(9)
+    x = rng.uniform(-1, 1, 50)
+    assert_has_plain_errors(linear_probability, np.c_[x, rng.random(50) < 0.5 + 0.2 * x], [0.5, 0.0])
+
+
+def assert_has_plain_errors(loglik, rows, start):
+    fit = ml.mle(loglik, rows, np.array(start))
+    hessian = jax.jit(jax.hessian(lambda p: jax.vmap(loglik, (None, 0))(p, rows).sum()))(fit.params)
+    assert fit.status == "converged"
+    assert_allclose(fit.cov, np.linalg.inv(-hessian), rtol=1e-5)
 
 
 def test_a_closed_form_mean_with_jumps_is_not_smooth():

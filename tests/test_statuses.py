@@ -283,6 +283,23 @@ def test_a_flat_top_gets_no_standard_error():
     expect("not_identified", "theta", cauchy, np.array([1.0, 3.0]), 5.0)
 
 
+@pytest.mark.parametrize(("rows", "seed"), [(50, 4), (2000, 3), (2000, 9)])
+def test_a_broken_stick_ends_at_a_shallow_kink(rows, seed):
+    random = np.random.default_rng(seed)
+    x = random.uniform(0, 10, rows)
+    y = 1 + 0.2 * x + 0.7 * np.maximum(x - 5, 0) + random.normal(size=rows)
+
+    def loglik(p, row):
+        mean = p["b"][0] + p["b"][1] * row[0] + p["b"][2] * jnp.maximum(row[0] - p["knot"], 0)
+        return stats.norm.logpdf(row[1], mean, p["sigma"])
+
+    fit = ml.mle(loglik, (x, y), {"b": np.array([1, 0.2, 0.7]), "knot": 5.0, "sigma": ml.positive(1.0)})
+    assert (fit.status, fit.culprits) == ("not_smooth", ("knot",))
+    knot = x[abs(x - fit.params["knot"]).argmin()]
+    expected = np.linalg.lstsq(np.c_[np.ones(rows), x, np.maximum(x - knot, 0)], y)[0]
+    assert_allclose([*fit.params["b"], fit.params["knot"]], [*expected, knot], atol=1e-5)
+
+
 def test_collinear_columns_at_a_kink():
     random, x = design(0, 21)
     x[:, 2] = 2 * x[:, 1]

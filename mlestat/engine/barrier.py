@@ -12,7 +12,7 @@ from mlestat.numerics.arrays import Array
 _COMPARISONS = ("lt", "le", "gt", "ge")
 # The argument of each of these that must stay above a limit, and the limit.
 _DOMAINS = {"log": (0, 0), "log1p": (0, -1), "sqrt": (0, 0), "pow": (0, 0), "xlogy": (1, 0), "xlog1py": (1, -1)}
-_IMPOSSIBLE = 1e5  # a fall this deep is someone's stand-in for minus infinity
+IMPOSSIBLE = 1e5  # a fall this deep is someone's stand-in for minus infinity
 _MOST_EDGES = 32
 
 
@@ -54,5 +54,5 @@ def _evaluator(output: Node, known: list[Node]) -> Callable[..., Array]:
 
 
 def _log_distance(margin: Array, value: Array, beyond: Array) -> Array:
-    is_edge = ~(beyond > value - _IMPOSSIBLE) & jnp.isfinite(margin) & (margin != 0)
+    is_edge = ~(beyond > value - IMPOSSIBLE) & jnp.isfinite(margin) & (margin != 0)
     return jnp.sum(jnp.log(jnp.abs(jnp.where(is_edge, margin, 1.0))))

@@ -1,5 +1,7 @@
 """Reads from a graph whether a function could jump as the parameters move."""
 
+from collections.abc import Iterable
+from itertools import permutations
 from typing import Any
 
 import jax
@@ -8,10 +10,8 @@ import numpy as np
 from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node
 from mlestat.numerics import jaxprs
 
-_DISCRETE = {
-    *("lt", "le", "gt", "ge", "lt_to", "le_to", "sign", "floor", "ceil", "round", "rem"),
-    *("argmax", "argmin", "sort", "top_k"),
-}
+_STEPPED = ("sign", "floor", "ceil", "round", "rem")
+_HARMLESS = ("eq", "ne", "is_finite")  # they hold almost everywhere or almost nowhere
 
 
 def has_switches(graph: Graph) -> bool:
@@ -32,15 +32,28 @@ def _is_switch(node: Node) -> bool:
     """A test of one parameter is none: it holds for all rows alike, so the derivative at the estimate is right."""
     if node.name in jaxprs.CONTROL_FLOW:
         steps = jaxprs.nested_equations(node.params)
-        return any(_is_discrete(step.name, step.inputs[:1], step.params) for step in steps)
-    is_many = node.depends & DATA or any(source.size > 1 for source in node.inputs)
-    return bool(is_many) and _is_discrete(node.name, node.inputs[:1], node.params)
+        return any(_is_discrete(step.name, step.inputs, step.outputs) for step in steps)
+    step = node.inputs[0] if node.name == "result" else node
+    if step.name in jaxprs.CONTROL_FLOW or not (node.depends & DATA or any(s.size > 1 for s in step.inputs)):
+        return False
+    moving = [source for source in step.inputs if source.depends & PARAMETERS]
+    return _is_discrete(step.name, moving, [node] if node.shape is not None else []) or _is_sign_in_disguise(node)
 
 
-def _is_discrete(name: str, inputs: Any, params: Any) -> bool:
-    is_real = lambda dtype: jax.dtypes.issubdtype(dtype, np.floating)
-    rounds = name in _DISCRETE or (name == "convert_element_type" and not is_real(params["new_dtype"]))
-    return rounds and any(is_real(getattr(value, "aval", value).dtype) for value in inputs)
+def _is_discrete(name: str, inputs: Iterable[Any], outputs: Iterable[Any]) -> bool:
+    """Whether a step rounds real numbers, or makes integers or truth values of them."""
+    rounds = name in _STEPPED or (name not in _HARMLESS and not all(map(_is_real, outputs)))
+    return rounds and any(map(_is_real, inputs))
+
+
+def _is_real(value: Any) -> bool:
+    return jax.dtypes.issubdtype(getattr(value, "aval", value).dtype, np.floating)
+
+
+def _is_sign_in_disguise(node: Node) -> bool:
+    """As `x / abs(x)` and `maximum(x, y) == x` are."""
+    kinks = {"div": ("abs",), "eq": ("abs", "max", "min"), "ne": ("abs", "max", "min")}.get(node.name)
+    return bool(kinks and any(one.name in kinks and other in one.inputs for one, other in permutations(node.inputs)))
 
 
 def _is_never_finite(node: Node) -> bool:

@@ -71,10 +71,11 @@ def users_inner_steps(closed: Any) -> list[Any]:
 
 
 def nested_equations(params: Any) -> Iterator[Equation]:
-    """The steps in the bodies of a loop or branch, at any depth, apart from those behind a custom derivative."""
+    """The plain steps in a loop or branch, at any depth, apart from those behind a custom derivative."""
     for body in core.jaxprs_in_params(params):
         for equation in _equations(body):
-            yield equation
+            if equation.name not in (*CONTROL_FLOW, *_CALLS):
+                yield equation
             if equation.name not in _CUSTOM:
                 yield from nested_equations(equation.params)
 

@@ -30,6 +30,8 @@ def examine(site: Site, trail: Trail) -> Finding | None:
         if (pole := poles.examine(top, trail)) is not None:
             return pole
     kinked = _kinked_coordinates(top, candidates)
+    if not (kinked.any() or site.is_stationary or top.is_noisy):
+        kinked = _broken_slopes(top)
     if kinked.any() and _is_peak(top, scale := _widths(top)):
         if (higher := _scan_jumps(top, kinked)) is not None:
             return higher
@@ -140,6 +142,13 @@ def _kinked_coordinates(site: Site, candidates: np.ndarray) -> np.ndarray:
         axis = np.eye(site.point.size)[j] * site.extent[j]
         kinked[j] = _falls_straight(site, axis) and _falls_straight(site, -axis)
     return kinked
+
+
+def _broken_slopes(site: Site) -> np.ndarray:
+    """In which coordinates the slope drops at once. That shows a kink too shallow to stand out from the curvature."""
+    slope = lambda offset: site.objective.gradient(site.point + _NEAR * offset) @ offset
+    drops = np.array([slope(-axis) + slope(axis) for axis in np.diag(_widths(site))])
+    return site.moving & (drops < -100 * _NEAR * site.unit)
 
 
 def _falls_straight(site: Site, direction: np.ndarray) -> bool:
