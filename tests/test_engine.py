@@ -13,6 +13,7 @@ from jax.scipy import special, stats
 from numpy.testing import assert_allclose
 
 import mlestat as ml
+from mlestat.engine import pieces
 from mlestat.engine.binding import bind
 from mlestat.engine.structure import find_structure
 from mlestat.estimators.likelihood import RowSum
@@ -278,6 +279,17 @@ def test_any_layout_and_number_of_blocks(layout):
         x, y = simulate_logit(rows)
         found = engine(logit, {"x": LAYOUTS[layout](x), "y": y}, BETA).derivatives()
         assert_same(found, logit_derivatives(BETA, x, y))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((2,), float), ((5,), np.int8), ((3, 3), np.float32), ((16,), float)])
+def test_a_large_column_major_array_is_read_in_place(monkeypatch, shape, dtype):
+    monkeypatch.setattr(pieces, "KEPT_BYTES", 0)
+    monkeypatch.setattr(pieces, "copy_rows", None)
+    rng, loglik = np.random.default_rng(0), lambda beta, row: logit(beta, row | {"x": row["x"].ravel()})
+    for rows in (2**18 - 1, 2**18, 150_001):
+        x, y, beta = rng.integers(-3, 4, (rows, *shape)), rng.random(rows) < 0.4, rng.normal(size=shape).ravel() / 9
+        found = engine(loglik, {"x": np.asfortranarray(x, dtype), "y": y}, beta).derivatives()
+        assert_same(found, logit_derivatives(beta, x.reshape(rows, -1), y))
 
 
 def test_frequencies_with_zeros_across_blocks():

@@ -11,13 +11,12 @@ import jax
 import numpy as np
 
 from mlestat.engine.devices import Region, divide, is_card, room_on
-from mlestat.engine.pieces import Block, Piece, piece_for_card, piece_on_host
+from mlestat.engine.pieces import KEPT_BYTES, Block, Piece, piece_for_card, piece_on_host
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.memory import mapped_file, release_pages
 from mlestat.numerics.threads import WORKERS, parallel_map
 
-_KEPT_BYTES = 64 << 20  # of copied blocks, on the CPU
 _BLOCK_ELEMENTS, _BLOCK_ROWS = 1 << 20, 1 << 16
 _TILE_WORK, _TILE_ROWS = 1 << 17, 512
 _SHARED_WORK = 1 << 19  # less than this is not worth a second core
@@ -111,7 +110,7 @@ class Blocks(ABC):
     def _piece(self, column: Array, rows: slice | np.ndarray) -> tuple[Piece, int, int]: ...
 
     def _room_on(self, device: Any) -> float:
-        return _KEPT_BYTES
+        return KEPT_BYTES
 
     def _send(self, block: Block, device: Any) -> Block:
         return block

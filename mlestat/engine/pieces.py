@@ -15,6 +15,7 @@ from mlestat.numerics.memory import ALIGNMENT, aligned_empty, aligned_window
 from mlestat.numerics.threads import parallel_map
 
 _NARROW = 12  # numbers in a row
+KEPT_BYTES = 64 << 20  # of copied blocks. A larger column-major array is read in place, by kernels of its own
 _COPIED_ELEMENTS = 1 << 19  # by one thread
 
 
@@ -24,15 +25,19 @@ class Piece:
     """One column of a block, in whichever form is cheapest to hand over."""
 
     array: Array
-    form: str = field(metadata={"static": True})  # "rows", "transposed", or "flat"
+    form: str = field(metadata={"static": True})  # "rows", "transposed", "flat" or "scattered"
     row_shape: tuple[int, ...] = field(metadata={"static": True})
 
     def tile(self, offset: Array, start: Array, size: int) -> Array:
         if self.form == "flat":
             width = math.prod(self.row_shape)
-            run = _cut(self.array, offset + start * width, size * width, 0)
+            flat = _cut(self.array, offset + start * width, size * width, 0)
             # Merged with the reshape, the copy of wide rows would go number by number, and leave the memory half idle.
-            return (jax.lax.optimization_barrier(run) if width > _NARROW else run).reshape(size, *self.row_shape)
+            return (jax.lax.optimization_barrier(flat) if width > _NARROW else flat).reshape(size, *self.row_shape)
+        if self.form == "scattered":
+            run = lambda window, first: _cut(window, first + start, size, 0)
+            runs = [jax.vmap(run, (None, 0))(*view) for view in self.array]
+            return jax.lax.optimization_barrier(jnp.concatenate(runs)).reshape(*self.row_shape[::-1], size).T
         if self.form == "transposed":
             return _cut(self.array, start, size, self.array.ndim - 1).T
         return _cut(self.array, offset + start, size, 0)
@@ -80,10 +85,12 @@ def piece_on_host(column: np.ndarray, rows: slice | np.ndarray, size: int, tile:
     shape, dtype, width = column.shape[1:], _native(column), math.prod(column.shape[1:])
     count = _count(rows)
     length = (size * width // ALIGNMENT + 2) * ALIGNMENT  # whole cache lines, with room for an offset
-    is_plain = dtype == column.dtype and column.flags.c_contiguous and column.flags.aligned
-    if is_plain and isinstance(rows, slice) and count >= tile and column.size >= length:
-        window, offset = aligned_window(column.reshape(-1), rows.start * width, length)
-        return Piece(window, "flat", shape), offset, 0
+    if dtype == column.dtype and column.flags.aligned and isinstance(rows, slice) and count >= tile:
+        if column.flags.c_contiguous and column.size >= length:
+            window, offset = aligned_window(column.reshape(-1), rows.start * width, length)
+            return Piece(window, "flat", shape), offset, 0
+        if column.flags.f_contiguous and column.nbytes > KEPT_BYTES and len(column) > 2 * size:
+            return Piece(_windows(column, rows.start), "scattered", shape), 0, 0
     buffer = aligned_empty(length, dtype)
     used = buffer[: size * width]
     if _is_transposed(column):
@@ -94,6 +101,18 @@ def piece_on_host(column: np.ndarray, rows: slice | np.ndarray, size: int, tile:
     copy_rows(column, rows, target[:count])
     target[count:tile] = target[count - 1]
     return piece, 0, target[:count].nbytes
+
+
+def _windows(column: np.ndarray, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Views into a column-major array, each with the places at which some entries of one row lie in it.
+
+    One view of the whole would compile anew for each number of rows. These have a power of two as their length.
+    """
+    flat, length, windows = column.ravel("F"), 1 << (column.size.bit_length() - 1), []
+    for places in np.array_split(np.arange(start, flat.size, len(column)), min(flat.size // len(column), 4)):
+        window, offset = aligned_window(flat, int(places[0]), length)
+        windows.append((window, places - places[0] + offset))
+    return windows
 
 
 def piece_for_card(column: Array, rows: slice | np.ndarray, tile: int) -> tuple[Piece, int, int]:
