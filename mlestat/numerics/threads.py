@@ -24,7 +24,7 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         return
     pending, waiting = iter(items), deque[list[Any]]()
     while True:
-        waiting.extend([_pool.submit(function, item), item] for item in islice(pending, 3 * WORKERS - len(waiting)))
+        waiting.extend([_pool.submit(function, item), item] for item in islice(pending, 2 * WORKERS - len(waiting)))
         if not waiting:
             return
         for task in waiting:
