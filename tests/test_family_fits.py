@@ -1,10 +1,12 @@
 """Fits of the built-in families."""
 
 import gc
+import math
 import pickle
 import weakref
 
 import jax
+import mpmath
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +18,7 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess
 import mlestat as ml
 from mlestat import families
 from mlestat.inputs import columns
+from mlestat.numerics.logarithms import sum_of_logs
 
 X = draw("gamma")
 LABELS = np.arange(X.size) % 20
@@ -267,13 +270,13 @@ def many():
     return np.random.default_rng(0).poisson(3.0, 2_200_000) + 1.0
 
 
-@pytest.mark.parametrize("name", ["normal", "poisson"])
+@pytest.mark.parametrize("name", ["normal", "poisson", "gamma"])
 @pytest.mark.parametrize("change", [np.ndarray.sort, lambda x: x.put(-1, x[-1] + 1), lambda x: x.put(7, np.nan)])
 def test_many_rows_are_scanned_once_and_a_change_still_shows(many, monkeypatch, name, change):
     monkeypatch.setattr(columns, "checksum", lambda values: pytest.fail("a second scan"))
     fit = getattr(ml.families, name).fit(many)
-    assert_allclose(fit.params["mean" if name == "normal" else "rate"], many.mean(), rtol=1e-12)
-    assert_allclose(fit.with_cov("sandwich").cov[0, 0], many.var() / many.size, rtol=1e-9)
+    mean = fit.with_cov("sandwich").delta(lambda p: p.get("mean", math.prod(p.values())))
+    assert_allclose([mean.params, mean.se**2], [many.mean(), many.var() / many.size], rtol=1e-9)
     change(many)
     with pytest.raises(ml.InputError, match="has changed"):
         fit.scores()
@@ -291,6 +294,41 @@ def test_a_missing_value_among_many_rows_is_dropped_although_the_statistic_hides
     family = ml.ExponentialFamily(lambda x: 1.0 * (x > 3), log_partition=jax.nn.softplus)
     fit = family.fit(many, 0.0, missing="drop")
     assert_allclose(jax.nn.sigmoid(fit.params), (many[~np.isnan(many)] > 3).mean(), rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        lambda random: 10 ** random.uniform(-307, 308, 512),
+        lambda random: 1 - 1e-9 * random.random(512),
+        lambda random: random.gamma(0.5, size=(24, 3)),
+        lambda random: np.repeat([np.finfo(float).tiny, np.sqrt(0.5), 1, np.sqrt(2), np.finfo(float).max], 16),
+    ],
+)
+def test_a_sum_of_logarithms_by_products_is_exact_to_the_last_bit_of_each_value(values):
+    x = values(np.random.default_rng(0))
+    exact = np.apply_along_axis(lambda own: float(mpmath.fsum(map(mpmath.log, own))), 0, x)
+    assert (abs(sum_of_logs(x) - exact) < 2**-52 * (1 + abs(np.log(x))).sum(axis=0)).all()
+
+
+@pytest.mark.parametrize("bad", [0.0, -1.0, np.inf, np.nan])
+def test_two_values_with_no_logarithm_do_not_cancel_in_a_product(bad):
+    assert np.isnan(sum_of_logs(np.r_[bad, bad, np.ones(14)]))
+
+
+@pytest.mark.parametrize(("shape", "scale"), [(0.03, 1.0), (2.5, 1e-150), (1e4, 1e-4)])
+def test_a_gamma_fit_of_many_rows_solves_the_likelihood_equations(shape, scale):
+    x = np.random.default_rng(0).gamma(shape, scale, 150_001)
+    fit = families.gamma.fit(x)
+    expected, _, scale = stats.gamma.fit(x, floc=0)
+    assert_allclose(vector(fit.params), [expected, scale], rtol=1e-9)
+    assert_allclose(fit.loglik, stats.gamma.logpdf(x, expected, scale=scale).sum(), rtol=1e-9)
+
+
+def test_a_dirichlet_fit_of_many_rows_matches_the_mean_logarithms():
+    x = np.random.default_rng(0).dirichlet([0.2, 1, 2, 3, 4], 150_001)
+    alpha = families.dirichlet.fit(x).params["alpha"]
+    assert_allclose(special.digamma(alpha) - special.digamma(alpha.sum()), np.log(x).mean(axis=0), rtol=1e-9)
 
 
 def test_a_dropped_fit_of_many_rows_frees_them_with_no_garbage_collection():

@@ -120,10 +120,11 @@ class _OnCpu(Blocks):
     """The user's memory is read in place, or copied a block at a time."""
 
     def __init__(self, data: Data, regions: Sequence[Region], cost: Cost) -> None:
-        self.tile = _power_of_two(min(_TILE_WORK // cost.work, _BLOCK_ELEMENTS // cost.held), 8, _TILE_ROWS)
-        self.tile = max(self.tile, _power_of_two(cost.fixed // cost.held, 8, _BLOCK_ROWS // 4))
         # Where millions of rows need little work each, handing over short blocks would take most of the time.
-        longest = _BLOCK_ELEMENTS if cost.work < _LIGHT_WORK and data.rows > 2 * _BLOCK_ELEMENTS else _BLOCK_ROWS
+        is_light = cost.work < _LIGHT_WORK and data.rows > 2 * _BLOCK_ELEMENTS
+        longest_tile, longest = (4 * _TILE_ROWS, _BLOCK_ELEMENTS) if is_light else (_TILE_ROWS, _BLOCK_ROWS)
+        self.tile = _power_of_two(min(_TILE_WORK // cost.work, _BLOCK_ELEMENTS // cost.held), 8, longest_tile)
+        self.tile = max(self.tile, _power_of_two(cost.fixed // cost.held, 8, _BLOCK_ROWS // 4))
         # An odd number of cache lines, or the columns of a transposed piece would evict each other.
         self.size = _power_of_two(_BLOCK_ELEMENTS // cost.read, 2 * self.tile, longest) + 8
         super().__init__(data, regions, cost)

@@ -24,6 +24,13 @@ def features(graph: Graph) -> list[Node]:
     return found if affine and sum(node.size for node in found) <= _MOST_FEATURES else []
 
 
+def added_logarithms(graph: Graph) -> list[Node]:
+    """The logarithms of data that are only added or rearranged, so that the function's sum needs only their sums."""
+    nodes = ancestry([graph.output])
+    bent = ancestry(source for node in nodes if node.name not in _LINEAR for source in node.inputs)
+    return [node for node in nodes if node.name == "log" and node.depends == DATA and node not in bent]
+
+
 def _is_linear(node: Node, varying: int) -> bool:
     varies = [bool(source.depends & varying) for source in node.inputs]
     if node.name in _LINEAR_IN_EITHER:

@@ -63,13 +63,17 @@ class Block:
         """A tile's first row, columns, frequencies and weights. The last tile overlaps, with weights of zero."""
         count, skipped, *offsets = self.positions
         start = jnp.maximum(jnp.minimum(number * self.tile, count - self.tile), 0)
-        rows = start + jnp.arange(self.tile)
         pieces = [*self.columns, self.frequencies, self.weights]
         *columns, frequencies, weights = (
             1.0 if piece is None else piece.tile(offset, start, self.tile) for piece, offset in zip(pieces, offsets)
         )
-        frequencies = jnp.where((rows >= jnp.maximum(number * self.tile, skipped)) & (rows < count), frequencies, 0.0)
+        frequencies *= self._mask(jnp.maximum(number * self.tile, skipped) - start, jnp.maximum(self.tile - count, 0))
         return start, columns, frequencies, frequencies * weights
+
+    def _mask(self, leading: Array, trailing: Array) -> Array:
+        """Ones, with so many zeros at one end. A loop reads them from a constant, which is quicker than comparing."""
+        xp = jnp if self.size == self.tile else np
+        return _cut(1.0 * (xp.arange(3 * self.tile) // self.tile == 1), self.tile - leading + trailing, self.tile, 0)
 
     def loop(self, body: Callable[[Array, Any], Any], first: Any) -> Any:
         if self.size == self.tile:

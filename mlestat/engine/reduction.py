@@ -5,23 +5,25 @@ That covers exponential families and moment estimators, whose cost then no longe
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from functools import reduce as fold
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mlestat.engine import kernels, linearity
-from mlestat.engine.graph import Graph, Node, derive
+from mlestat.engine.graph import Graph, Node, derive, evaluate
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array
+from mlestat.numerics.logarithms import sum_of_logs
 
 _SINGULAR = 1e-11  # an eigenvalue of the features' correlations that leaves five digits
 _FAR = 1e3  # a mean of this many standard deviations can be the cause of it
 _UNDERFLOW = 1e-200  # a smaller sum of squared weights may have lost digits
-_FEW = 3
+FEW = 3  # so many features are summed in lanes
 _MOST_PASSES = 4
+_MANY_ROWS = 1 << 17
 
 CANCELLATION = (
     "Rounding has destroyed the answer: the statistic is so far from zero, for its spread, that its "
@@ -121,7 +123,9 @@ def scatters(function: Any) -> tuple[Scatter, Scatter | None]:
 
 def mean(function: Any) -> np.ndarray:
     """The first part of `scatters`, for less work."""
-    return np.sum(function.sum(_totals, anywhere(function)), axis=-1) / function.data.nobs
+    data = function.data
+    has_many_alike = data.rows >= _MANY_ROWS and data.frequencies is None and data.weights is None
+    return np.sum(function.sum(_unweighted_totals if has_many_alike else _totals, anywhere(function)), -1) / data.nobs
 
 
 def anywhere(function: Any) -> np.ndarray:
@@ -152,17 +156,24 @@ def _merge_all(lists: Iterable[list[Scatter]]) -> list[Scatter]:
 # only elementwise steps on each feature alone, and those are up to four times quicker than a matrix product.
 
 
-def _totals(rows: kernels.Rows, parameters: Array) -> Any:
-    values = kernels.values(rows, parameters)
-    if values.shape[1] > _FEW:
+def _totals(rows: kernels.Rows, parameters: Array, known: dict[Node, Array] | None = None) -> Any:
+    values = rows.each(lambda row: rows.at(parameters, row, known))
+    if values.shape[1] > FEW:
         return (values.T @ rows.weights)[:, None]
-    weights = jax.lax.optimization_barrier(rows.weights)  # or they are made one by one, in the loop of a logarithm
-    return [kernels.in_lanes(values[:, i] * weights) for i in range(values.shape[1])]
+    return [kernels.in_lanes(values[:, i] * rows.weights) for i in range(values.shape[1])]
+
+
+def _unweighted_totals(rows: kernels.Rows, parameters: Array) -> Any:
+    """Each row takes the tile's mean in place of its own logarithm, wherever that leaves the sums as they are."""
+    logarithms, given = linearity.added_logarithms(rows.graph), partial(rows.graph.given, rows.constants, parameters)
+    arguments = rows.each(lambda row: evaluate([node.inputs[0] for node in logarithms], given(row)))
+    means = [sum_of_logs(jnp.where(rows.weights > 0, values.T, 1.0).T) / rows.weights.sum() for values in arguments]
+    return _totals(rows, parameters, dict(zip(logarithms, means)))
 
 
 def _moments(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Any, Any]:
     values = kernels.values(rows, parameters)
-    if origin.size > _FEW:
+    if origin.size > FEW:
         weighted = (values - origin).T * rows.weights
         return weighted.sum(axis=1)[:, None], (weighted @ (values - origin))[..., None]
     features = [values[:, i] - origin[i] for i in range(origin.size)]

@@ -1,31 +1,34 @@
 """Lets the one pass of a reduction stand in for the checksum of its column, so that the rows are read only once."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from mlestat.engine import kernels
 from mlestat.engine.devices import current_device
+from mlestat.engine.reduction import FEW
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.tracing import Trace
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array
 
-_MANY_ROWS = 1 << 21  # with fewer, another read costs less than another kernel
+_MANY_ROWS = 1 << 21  # with fewer, another read costs little, and is quicker to repeat than a kernel
 
 
 class Scanning(RowFunction):
-    """A function on rows that have not been checked. Where a sum shows them to be finite, they need no other scan."""
+    """Features of rows that have not been checked. They must be finite only where their row is.
+
+    A few features are summed in lanes, by the position of their rows, so a shuffle shows as any other change does.
+    """
 
     @classmethod
     def of(cls, traced: Trace, data: Data) -> Self | None:
-        """None unless the function reads one long vector from the memory of this process."""
-        if data.is_traced or data.is_streamed or data.is_joint or data.length < _MANY_ROWS:
+        """None unless a few features are taken of one long vector in the memory of this process."""
+        graph = traced.program.graph
+        if data.is_traced or data.is_streamed or data.is_joint or data.length < _MANY_ROWS or graph.output.size > FEW:
             return None
-        values, *others = (data.columns[i].values for i in traced.program.graph.columns)
+        values, *others = (data.columns[i].values for i in graph.columns)
         return cls(traced, data) if isinstance(values, np.ndarray) and values.ndim == 1 and not others else None
 
     def sum(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
@@ -34,15 +37,9 @@ class Scanning(RowFunction):
 
         def run() -> Any:
             with jax.default_device(device):  # for the same rounding each time
-                return twin.on(twin.data).sum(_with_lanes(kernel), *arguments)
+                return twin.on(twin.data).sum(kernel, *arguments)
 
-        sums, lanes = run()
-        if np.isfinite(lanes).all():
-            self.data.columns[position].adopt_checksum(lanes, lambda: run()[1])
+        flat = lambda sums: np.concatenate(jax.tree.leaves(sums))
+        if np.isfinite(lanes := flat(sums := run())).all():
+            self.data.columns[position].adopt_checksum(lanes, lambda: flat(run()))
         return sums
-
-
-@cache
-def _with_lanes(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """The column is summed in lanes, by the position of its rows, so that a shuffle shows."""
-    return lambda rows, *arguments: (kernel(rows, *arguments), kernels.in_lanes(rows.columns[0] * rows.weights))
