@@ -233,6 +233,14 @@ def test_other_columns_are_floats_beside_an_index_and_a_mask(pick, count):
     assert_allclose(fit.params, [count[(group == GROUP) & ~HOLE].mean() for group in range(3)], rtol=1e-6)
 
 
+def test_xlogy_takes_an_index_or_an_integer_constant():
+    def loglik(p, group):
+        return jax.scipy.special.xlogy(group, p[group]) + jax.scipy.special.xlog1py(2, -p[group])
+
+    fit = ml.mle(loglik, GROUP[GROUP > 0], ml.bounded(np.full(3, 0.3), 0, 1), fixed={"theta[0]": 0.5})
+    assert_allclose(fit.params[1:], [1 / 3, 2 / 4])
+
+
 def test_a_negative_power_of_integers_beside_an_index():
     fit = ml.mle(lambda b, row: -((row["n"] ** -1 - b[row["g"]]) ** 2), {"n": COUNT, "g": GROUP}, np.zeros(3))
     assert_allclose(fit.params, [(1 / COUNT[group == GROUP]).mean() for group in range(3)])

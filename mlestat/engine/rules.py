@@ -48,6 +48,10 @@ def replacement(equation: Equation, inputs: list[Node]) -> Rule | None:
     name = _SPECIAL.get(equation.library_function or equation.name)
     if name is not None and _is_plain_call(getattr(special, name), inputs, equation):
         return Rule(name, getattr(special, name), inputs)
+    if (name := equation.library_function) in ("xlogy", "xlog1py") and not all(node.is_real for node in inputs):
+        product = getattr(jax.scipy.special, name)  # which has no derivative beside an integer
+        if _is_plain_call(product, inputs, equation):
+            return Rule(name, lambda x, y: product(1.0 * x, 1.0 * y), inputs)
     if equation.name in ("log", "log1p"):
         return _log_of_tail(equation.name, inputs[0])
     if equation.name == "mul":
