@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from jax.scipy import stats
 from jax.scipy.special import gammaln
 from numpy.testing import assert_allclose
@@ -298,6 +299,16 @@ def test_a_broken_stick_ends_at_a_shallow_kink(rows, seed):
     knot = x[abs(x - fit.params["knot"]).argmin()]
     expected = np.linalg.lstsq(np.c_[np.ones(rows), x, np.maximum(x - knot, 0)], y)[0]
     assert_allclose([*fit.params["b"], fit.params["knot"]], [*expected, knot], atol=1e-5)
+
+
+@pytest.mark.parametrize("code", [99_999_999, 1e12])
+def test_a_far_outlier_makes_a_kink_and_no_ridge(code):
+    random, x = design(0, 500)
+    y = 1.0 * (random.logistic(size=500) < x[:, 1])
+    x[0, 1], y[0] = code, 0
+    fit = expect("not_smooth", "b[1]", logit, {"x": x, "y": y}, COEFFICIENTS)
+    rest = sm.Logit(y[1:], x[1:, ::2]).fit(disp=False)
+    assert_allclose([*fit.params["b"], fit.loglik], [rest.params[0], 0, rest.params[1], rest.llf], atol=1e-4)
 
 
 def test_collinear_columns_at_a_kink():

@@ -113,7 +113,9 @@ def _trace(site: Site, j: int, drift: np.ndarray, edge: float, is_on_edge: bool)
     if len(falling) == 2:
         variance = site.root[j] @ site.root[j]
         ratios = [2 * variance * (site.value - end.last.value) / end.last.distance**2 for end in endings]
-        if max(ratios) < 1 / 3 and site.is_stationary and site.moving.all() and not site.null.size:
+        # With no level stretch, one blunt side is enough: the other may be the cliff that a far outlier makes.
+        bluntness = max(ratios) if any(end.level.distance for end in endings) else min(ratios)
+        if bluntness < 1 / 3 and site.is_stationary and site.moving.all() and not site.null.size:
             return Profile(Shape.SPIKE, still)
         return Profile(Shape.PEAK, still) if all(1 / 3 < ratio < 3 for ratio in ratios) else otherwise
 
