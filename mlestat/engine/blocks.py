@@ -96,7 +96,7 @@ class Blocks(ABC):
         placed = ((None, 0, 0) if column is None else self._piece(column, rows) for column in region.columns)
         pieces, offsets, copied = zip(*placed)
         *columns, frequencies, weights = pieces
-        positions = np.array([stop - start, repeated, *offsets])
+        positions = np.array([stop - start, start, repeated, *offsets])
         block = self._send(Block(columns, frequencies, weights, positions, self.size, self.tile), region.device)
         if sum(copied) <= self._room[region.device]:
             self._staged[stop] = block

@@ -55,13 +55,13 @@ class Block:
     columns: list[Piece]
     frequencies: Piece | None
     weights: Piece | None
-    positions: Array  # the count of rows, how many at the start to skip, then the offset into each piece
+    positions: Array  # the count of rows, the place of the first, how many to skip, then the offset into each piece
     size: int = field(metadata={"static": True})
     tile: int = field(metadata={"static": True})
 
     def open(self, number: Array) -> tuple[Array, list[Array], Array, Array]:
         """A tile's first row, columns, frequencies and weights. The last tile overlaps, with weights of zero."""
-        count, skipped, *offsets = self.positions
+        count, _, skipped, *offsets = self.positions
         start = jnp.maximum(jnp.minimum(number * self.tile, count - self.tile), 0)
         pieces = [*self.columns, self.frequencies, self.weights]
         *columns, frequencies, weights = (

@@ -21,7 +21,7 @@ from mlestat.numerics.logarithms import sum_of_logs
 _SINGULAR = 1e-11  # an eigenvalue of the features' correlations that leaves five digits
 _FAR = 1e3  # a mean of this many standard deviations can be the cause of it
 _UNDERFLOW = 1e-200  # a smaller sum of squared weights may have lost digits
-FEW = 3  # so many features are summed in lanes
+_FEW = 3
 _MOST_PASSES = 4
 _MANY_ROWS = 1 << 17
 
@@ -158,7 +158,7 @@ def _merge_all(lists: Iterable[list[Scatter]]) -> list[Scatter]:
 
 def _totals(rows: kernels.Rows, parameters: Array, known: dict[Node, Array] | None = None) -> Any:
     values = rows.each(lambda row: rows.at(parameters, row, known))
-    if values.shape[1] > FEW:
+    if values.shape[1] > _FEW:
         return (values.T @ rows.weights)[:, None]
     return [kernels.in_lanes(values[:, i] * rows.weights) for i in range(values.shape[1])]
 
@@ -173,7 +173,7 @@ def _unweighted_totals(rows: kernels.Rows, parameters: Array) -> Any:
 
 def _moments(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Any, Any]:
     values = kernels.values(rows, parameters)
-    if origin.size > FEW:
+    if origin.size > _FEW:
         weighted = (values - origin).T * rows.weights
         return weighted.sum(axis=1)[:, None], (weighted @ (values - origin))[..., None]
     features = [values[:, i] - origin[i] for i in range(origin.size)]

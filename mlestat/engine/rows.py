@@ -189,16 +189,16 @@ class RowFunction:
         first = int(np.argmax(failed))
         shown = values[first][~np.isfinite(values[first])][0]
         text = f"{subject} is {'NaN' if np.isnan(shown) else shown} in {self.data.describe_rows(failed)}"
-        if (lookup := self._index_out_of_range(parameters, first)) is not None:
-            return f"{text}, because {lookup}."
+        if (cause := self._explain_row(parameters, first)) is not None:
+            return f"{text}, because {cause}."
         start = listing([f"{name} = {value:g}" for name, value in zip(layout.names, parameters)])
         return (
             f"{text} at {place}, {start}. Check that those rows are possible under the model and that the "
             "start allows them, and constrain each parameter to where it is valid, as with ml.positive."
         )
 
-    def _index_out_of_range(self, parameters: Array, position: int) -> str | None:
-        """A description of the lookup that fails in the kept row at this position, if there is one."""
+    def _explain_row(self, parameters: Array, position: int) -> str | None:
+        """What is wrong with the kept row at this position: a failed lookup, or a number too small for JAX."""
         graph, data = self.program.graph, self.data
         lookups = [node for node in ancestry([graph.output]) if node.name == LOOKUP]
         index = data.select(np.arange(data.length))[position]
@@ -212,6 +212,9 @@ class RowFunction:
                 source = f" from column {listing(names)}" if names else ""
                 shown = np.squeeze(indices).tolist()
                 return f"the index {shown}{source} is outside an array of shape {table.shape} (indices start at 0)"
+        for i, values in zip(graph.columns, row):
+            if ((values != 0) & (np.abs(values) < np.finfo(float).tiny)).any():
+                return f"column {data.columns[i].name!r} is within 2.2e-308 of zero there, which JAX takes for zero"
         return None
 
     def with_zero_weights(self) -> "RowFunction":

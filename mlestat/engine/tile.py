@@ -41,6 +41,7 @@ class Rows(NamedTuple):
     frequencies: Array
     weights: Array  # frequencies times sampling weights
     are_shared: bool = False  # by a batch of fits, which differ only in their weights
+    position: Array = 0  # of its first row among the kept rows
 
     def each(self, function: Callable[..., Any], *batched: Any) -> Any:
         return jax.vmap(function, axis_size=self.weights.size)(self.columns, *batched)

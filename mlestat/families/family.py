@@ -11,6 +11,7 @@ from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.kinds import as_covariance
 from mlestat.engine.binding import attach
 from mlestat.engine.memo import Memo
+from mlestat.engine.scanning import Scanning
 from mlestat.engine.tracing import Trace, trace
 from mlestat.errors import InputError
 from mlestat.estimators.common import fit_problem
@@ -79,7 +80,8 @@ class Family(ABC):
         model = self._model(rows, positions, init, fixed, by_likelihood)
 
         traced, pooling = self._trace(model, rows, by_likelihood)
-        summary = pooling.scan(rows) if pooling and frequencies is weights is by is None else None
+        scanning = Scanning.of(traced, rows) if all(option is None for option in (frequencies, weights, by)) else None
+        summary = pooling.summarise(scanning) if pooling and scanning else None
         function = attach(traced, self._role, rows, frequencies, weights, missing)
         covariance = covariance.bind(function.data)
         problem: FamilyProblem

@@ -13,26 +13,32 @@ from mlestat.solver.newton import Evaluation, Strategy, decompose
 from mlestat.solver.objective import Criterion, Objective
 
 _MOST_MIXED = 4  # elements, up to which every pattern of signs is tried as a start
+_WIDE = 1e3  # a standard deviation of the statistic, over its sample mean
 _WEIGHTS = 100.0 ** -np.arange(7)
 
 
 def first_valid(criterion: Criterion, mean: Array, xp: Any) -> Array:
-    """The first of some simple vectors at which the log-partition is finite and convex."""
+    """The first of some simple vectors at which the log-partition is finite and convex.
+
+    One with a huge variance is the last resort: it may lie on a wall with an infinite slope, which no search leaves.
+    """
     signs, sizes = _sign_patterns(mean.size), xp.where(mean == 0, 1.0, abs(xp.asarray(mean))).ravel()
     candidates = xp.concatenate([signs / xp.maximum(sizes, 1), signs / sizes, 2 * signs, 10 * signs])
 
     def test(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        evaluation = criterion.evaluate(candidates[state[0] + 1])
+        is_last_resort, place = divmod(state[0] + 1, len(candidates))
+        evaluation = criterion.evaluate(candidates[place])
         curvature = xp.nan_to_num(-evaluation.hessian)
         scale = xp.sqrt(xp.where(curvature.diagonal() > 0, curvature.diagonal(), 1.0))
         is_convex = xp.linalg.eigvalsh(curvature / scale / scale[:, None])[0] > -1e-9
-        return state[0] + 1, evaluation.is_finite & is_convex & (curvature.diagonal() >= 0).all()
+        is_tame = (is_last_resort > 0) | (scale < _WIDE * criterion.rows**0.5 * xp.maximum(sizes, 1)).all()
+        return state[0] + 1, evaluation.is_finite & is_convex & is_tame & (curvature.diagonal() >= 0).all()
 
-    goes_on = lambda state: ~state[1] & (state[0] < len(candidates) - 1)
+    goes_on = lambda state: ~state[1] & (state[0] < 2 * len(candidates) - 1)
     chosen, found = repeat(goes_on, test, (xp.asarray(-1), xp.asarray(False)))
     if not is_traced(found) and not found:
         raise InputError("The log-partition is not finite and convex at any eta that was tried. Pass init=.")
-    return candidates[chosen]
+    return candidates[chosen % len(candidates)]
 
 
 def _sign_patterns(size: int) -> np.ndarray:

@@ -10,7 +10,6 @@ import numpy as np
 
 from mlestat.engine import kernels, reduction
 from mlestat.engine.rows import RowFunction
-from mlestat.engine.scanning import Scanning
 from mlestat.engine.tracing import Trace, flatten_result, trace
 from mlestat.errors import InputError
 from mlestat.estimators.criteria import RowSum
@@ -83,11 +82,6 @@ class Pooling:
             raise InputError(reduction.CANCELLATION)
         squared = scatter if data.weights is None else squared
         return summary._replace(squared=squared.head(size)) if data.is_streamed and squared and not cancels else summary
-
-    def scan(self, data: Data) -> Summary | None:
-        """`summarise`, where it can also check the rows. A user's statistic might hide a missing value."""
-        scanning = None if self.form.is_users else Scanning.of(self.features, data)
-        return None if scanning is None else self.summarise(scanning)
 
     def _summary(self, mean: Array, covariance: Array | None = None) -> Summary:
         size = len(self.layout.names)

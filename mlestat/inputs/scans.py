@@ -10,7 +10,7 @@ from mlestat.numerics.memory import mapped_file, release_pages
 from mlestat.numerics.threads import parallel_map
 
 _SCAN_ELEMENTS = 1 << 20
-_RUN = 2 + np.sin(np.arange(2048) ** 1.5)
+RUN = 2 + np.sin(np.arange(2048) ** 1.5)  # weights for the checksum of consecutive values
 
 
 def take_rows(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -73,9 +73,9 @@ def checksum(values: Array) -> np.ndarray:
 
 
 def _weigh(flat: np.ndarray) -> np.ndarray:
-    whole = flat.size - flat.size % _RUN.size
-    rest = flat[None, whole:] @ _RUN[: flat.size - whole]
-    return np.concatenate([np.vecdot(flat[:whole].reshape(-1, _RUN.size), _RUN), rest]) if whole else rest
+    whole = flat.size - flat.size % RUN.size
+    rest = flat[None, whole:] @ RUN[: flat.size - whole]
+    return np.concatenate([np.vecdot(flat[:whole].reshape(-1, RUN.size), RUN), rest]) if whole else rest
 
 
 def _scan_rows(values: np.ndarray) -> int:

@@ -196,16 +196,24 @@ def extremes(support: Support) -> tuple[np.ndarray, np.ndarray] | None:
 
 @jax.jit
 def _log_integral(rule: Rule, integrand: Integrand, tolerance: float) -> Array:
-    return _trust(rule, tolerance) * logsumexp(rule.log_weights + integrand.evaluate(rule.points)[0])
+    centre, centred = _centre(rule, integrand.evaluate(rule.points)[0])
+    return _trust(rule, tolerance) * (centre + logsumexp(centred))
 
 
 @jax.jit
 def _expectation(rule: Rule, integrand: Integrand, tolerance: float) -> Any:
     log_densities, values = integrand.evaluate(rule.points)
-    # Centring first keeps the weights' digits when the log-density is large.
-    centred = log_densities - jax.lax.stop_gradient(log_densities.max())
-    masses = _trust(rule, tolerance) * jax.nn.softmax(rule.log_weights + centred)
+    masses = _trust(rule, tolerance) * jax.nn.softmax(_centre(rule, log_densities)[1])
     return jax.tree.map(lambda leaf: jnp.tensordot(masses, leaf, 1), values)
+
+
+def _centre(rule: Rule, log_densities: Array) -> tuple[Array, Array]:
+    """The log-density at the heaviest node, and the log-masses relative to it.
+
+    The centre keeps its derivatives. Otherwise higher ones would be raw moments, which cancel far from zero.
+    """
+    centre = log_densities[jnp.argmax(jax.lax.stop_gradient(rule.log_weights + log_densities))]
+    return centre, rule.log_weights + (log_densities - centre)
 
 
 def _trust(rule: Rule, tolerance: float) -> Array:

@@ -68,7 +68,7 @@ class Cause(Enum):
         "There is no maximum: the {criterion} grows without bound as {directions}. Typically a density closes in "
         "on rows that it fits exactly (a scale vanishes, a covariance becomes singular), or lacks its normalising "
         "constant, or a parameter lacks its constraint. Check the formula, keep the parameter away from that "
-        "limit with ml.bounded or fixed=, or look for a local maximum with starts=.",
+        "limit with ml.bounded or fixed=, or look for a local maximum from other starts.",
     )
     ROUNDED = (
         Status.NO_MAXIMUM,
@@ -113,9 +113,9 @@ class Cause(Enum):
     UNKNOWN = (
         Status.NOT_CONVERGED,
         "No maximum could be certified, and no cause was found; the trouble lies in {names}. Try a start nearer "
-        "the answer or several with starts=, constrain the parameters to where the model is valid, and check "
-        "that the function is smooth and stays finite: take logs with jax.nn.log_sigmoid, logcdf or logsumexp, "
-        "not of a probability that can round to 0 or 1.",
+        "the answer (ml.mle takes several, as starts=), constrain the parameters to where the model is valid, and "
+        "check that the function is smooth and stays finite: take logs with jax.nn.log_sigmoid, logcdf or "
+        "logsumexp, not of a probability that can round to 0 or 1.",
     )
 
     @property
