@@ -282,6 +282,21 @@ def test_many_rows_are_scanned_once_and_a_change_still_shows(many, monkeypatch, 
         fit.scores()
 
 
+@pytest.mark.parametrize("offset", [0, 1e9])
+@pytest.mark.parametrize("distance", [1, 512, 2048, 2**20, 2**21])
+def test_a_block_of_rows_that_moves_by_a_round_distance_shows(offset, distance):
+    x = offset + 1.0 * (np.arange(2**22) < 2048)
+    fit = families.normal.fit(x)
+    x[:] = np.roll(x, distance)
+    with pytest.raises(ml.InputError, match="has changed"):
+        fit.scores()
+
+
+def test_a_value_that_jax_takes_for_zero_is_named():
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ml.InputError, match=r"row 2\b.*takes for zero"):
+        families.gamma.fit([1.0, 2.0, 1e-310, 3.0])
+
+
 @pytest.mark.parametrize(("bad", "message"), [(np.nan, "missing"), (np.inf, "infinite"), (-1.0, "outside the support")])
 def test_a_bad_value_among_many_rows_is_named(many, bad, message):
     many[2_000_001] = bad

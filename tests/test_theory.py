@@ -156,6 +156,27 @@ def test_raw_squares_are_accurate_or_refused(mean):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("mean", [5e3, 1.3e4])
+def test_errors_from_a_computed_log_partition_keep_their_digits_far_from_zero(mean):
+    x = np.random.default_rng(5).normal(mean, 1, 300)
+    fit = ml.ExponentialFamily(NORMAL.statistic, support=ml.Support.real).fit(x)
+    assert_allclose([fit.params[1], fit.se[1]], np.array([-1, np.sqrt(2 / x.size)]) / (2 * x.var()), rtol=1e-4)
+
+
+def test_high_cumulants_and_derivatives_of_a_mean_far_from_zero():
+    poisson, eta = ml.ExponentialFamily(lambda k: k, None, POISSON.log_base, ml.Support.counts), np.log(1e5)
+    mean = lambda eta: ml.Support.counts.expectation(lambda k: k, lambda k: k * eta - log_factorial(k))
+    assert_allclose([poisson.cumulants(eta, 4), jax.jacfwd(jax.jacfwd(mean))(eta)], 1e5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("truth", [(2, 5), (1e-6, 1e-5), (1e5, 1e3)])
+def test_an_inverse_gaussian_is_not_started_on_the_wall_where_its_mean_is_infinite(truth):
+    x = np.random.default_rng(0).wald(*truth, 300)
+    family = ml.ExponentialFamily(lambda x: (x, 1 / x), None, lambda x: -1.5 * jnp.log(x), ml.Support.positive)
+    shape = 1 / np.mean(1 / x - 1 / x.mean())
+    assert_allclose(family.fit(x).params, [-shape / x.mean() ** 2 / 2, -shape / 2], rtol=1e-6)
+
+
 def test_bounds_and_divergences_of_any_density():
     logpdf, real, params = families.normal.logpdf, ml.Support.real, {"sd": 2, "mean": 1e6}
     bound = ml.cramer_rao_bound(logpdf, real)(params, n=10)
