@@ -163,3 +163,11 @@ def test_a_moving_edge_under_the_integral_is_named():
     mean = ml.integrated(lambda edge, x: jnp.where(x > edge, -((x - edge) ** 2) / 2, -jnp.inf), ml.Support.real)
     with pytest.raises(ml.EstimationError, match="edge moves"):
         ml.moments(lambda x: x, mean, 2 + abs(X), 1.9)
+
+
+@pytest.mark.slow
+def test_a_moving_edge_whose_slope_is_only_rounding_is_named():
+    mean = ml.integrated(lambda p, x: jnp.where(x > p[0], (p[0] - x) / p[1], -jnp.inf), ml.Support.real)
+    x = 1 + np.random.default_rng(0).exponential(2, 400)
+    with pytest.raises(ml.EstimationError, match="edge moves"):
+        ml.moments(lambda x: (x, x * x), mean, x, (0.0, ml.positive(1.0)))

@@ -177,6 +177,26 @@ def test_an_inverse_gaussian_is_not_started_on_the_wall_where_its_mean_is_infini
     assert_allclose(family.fit(x).params, [-shape / x.mean() ** 2 / 2, -shape / 2], rtol=1e-6)
 
 
+def test_a_sum_that_only_diverges_beyond_its_panels_gives_no_fit():
+    """Conway-Maxwell-Poisson. With a second element of -0.013, the terms fall until the count passes 1e13."""
+    family = ml.ExponentialFamily(lambda k: (k, -log_factorial(k)), support=ml.Support.counts)
+    with pytest.raises(ml.InputError, match="diverges"):
+        family.cumulants([-0.3832, -0.01277], 0)
+    assert family.fit(np.random.default_rng(5).geometric(0.3, 5000) - 1, strict=False).status == "no_maximum"
+
+
+def test_zeta_laws_are_summed_for_every_exponent():
+    family, exponents = ml.ExponentialFamily(jnp.log1p, support=ml.Support.counts), np.arange(1.55, 2.5, 0.02)
+    assert_allclose(jax.vmap(lambda a: family.cumulants(-a, 0))(exponents), np.log(special.zeta(exponents)), rtol=1e-10)
+
+
+@pytest.mark.slow
+def test_a_tail_that_is_too_heavy_to_integrate_is_named():
+    family = ml.ExponentialFamily(jnp.log, support=ml.Support.interval(1, np.inf))
+    with pytest.raises(ml.EstimationError, match=r"not_converged.*heavy tail"):
+        family.fit(1 + np.random.default_rng(0).pareto(0.1, 500))
+
+
 def test_bounds_and_divergences_of_any_density():
     logpdf, real, params = families.normal.logpdf, ml.Support.real, {"sd": 2, "mean": 1e6}
     bound = ml.cramer_rao_bound(logpdf, real)(params, n=10)

@@ -134,7 +134,8 @@ class MomentProblem(Problem):
         slopes = measure(self.parameters.natural(point))[1] @ self.parameters.jacobian(point)
         if root is None:
             lengths = np.linalg.norm(slopes, axis=0)
-            frame = np.diag(np.where(lengths > 0, 1 / lengths, (1 + abs(point)) / 10))
+            has_slope = lengths * (1 + abs(point)) > 1e-10  # less can be what rounding leaves of none
+            frame = np.diag(np.where(has_slope, 1 / lengths, (1 + abs(point)) / 10))
         else:
             frame = root @ inverse_root((slopes @ root).T @ (slopes @ root))
         share = 0.02 if self.weighting.noise is None else 0.05  # a sampler that rejects draws jumps a little

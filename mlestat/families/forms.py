@@ -63,6 +63,7 @@ class Sufficient:
     spread: Formula | None = None
     size: Formula | None = None  # of the kernel's terms, in NumPy, where they can be far larger than their sum
     walls: Callable[[], tuple[Array, Array]] | None = None  # its integral is finite only if `normals @ eta < offsets`
+    is_integrated: bool = False  # whether the kernel holds a quadrature, which can fail
 
     @property
     def is_users(self) -> bool:

@@ -23,6 +23,7 @@ from mlestat.inputs.data import Data
 from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.elementwise import as_float
+from mlestat.numerics.panels import FAR_COUNTS, FAR_ROUNDING
 from mlestat.numerics.support import Support, extremes, require_support
 
 
@@ -137,8 +138,11 @@ class ExponentialFamily(Family):
         both = lambda x: jnp.append(self._statistic(x), self._log_base(x))
         outer, inner = np.asarray(jax.jit(jax.vmap(jax.vmap(both)))(points.T))
         rises = np.nan_to_num(np.where(np.isinf(outer), outer, outer - inner))
+        allowed = np.log(distances[:, 1] / distances[:, 0])
+        if self.is_discrete and np.isfinite(far := np.asarray(jax.jit(both)(FAR_COUNTS[-1]))).all():
+            rises, allowed = np.vstack([rises, far]), np.append(allowed, FAR_ROUNDING * FAR_COUNTS[-1])
         sizes = np.abs(rises[:, :-1]).max(axis=1)
-        offsets = (np.log(distances[:, 1] / distances[:, 0]) - rises[:, -1]) / sizes
+        offsets = (allowed - rises[:, -1]) / sizes
         return (rises[:, :-1] / sizes[:, None])[np.isfinite(offsets)], offsets[np.isfinite(offsets)]
 
     @property
@@ -151,6 +155,7 @@ class ExponentialFamily(Family):
             log_base=None if self.log_base is None else lambda _, x: self._log_base(x),
             size=lambda eta, mean: np.abs(np.ravel(eta)) @ np.abs(np.ravel(mean)),
             walls=None if ends is None else partial(self._walls, *ends),
+            is_integrated=ends is not None and self.log_partition is None,
         )
 
     @property

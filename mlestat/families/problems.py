@@ -105,7 +105,13 @@ class FamilyProblem(Problem):
 
     def judge(self, outcome: Outcome) -> Outcome:
         if self.walled is None:
-            return super().judge(outcome)
+            outcome, form = super().judge(outcome), self.own.form
+            is_integrated = isinstance(form, Sufficient) and form.is_integrated
+            return (
+                replace(outcome, cause=Cause.QUADRATURE)
+                if is_integrated and outcome.cause is Cause.UNKNOWN
+                else outcome
+            )
         value = self.walled.likelihood.value(self.parameters.natural(outcome.point))
         return replace(blame_all(outcome, Cause.UNREACHED, self.parameters), value=value)
 
@@ -140,11 +146,11 @@ class FamilyLikelihood(FamilyProblem, Likelihood):
         if self.parameters.size and size > LARGEST_TERMS:
             return blame_all(outcome, Cause.ROUNDED, self.parameters)
         if outcome.cause is Cause.REGULAR or size == 1:
-            return outcome
+            return super().judge(outcome)
         # The number of rows does not move the maximum, but it multiplies the rounding that misleads a diagnosis.
         again = search.maximise(Objective(self._pool(self.summary, 1), self.parameters), self.start())
         if again is None or again.cause is not Cause.REGULAR:
-            return outcome
+            return super().judge(outcome)
         return replace(again, value=nobs * again.value, root=again.root / nobs**0.5)
 
     def check(self, covariance: Covariance) -> None:

@@ -20,6 +20,8 @@ from mlestat.numerics.integrand import Integrand
 
 NODES = 16
 FARTHEST = 1e60  # a fifth power does not overflow here, which would pass for a tail that ends
+# Counts beyond the panels, where a log-density shows a divergence if it exceeds what rounding could add for each.
+FAR_COUNTS, FAR_ROUNDING = 10.0 ** np.arange(15, 296, 20), 1e-8
 _NEAREST = 1e-290
 _FIRST_EDGES = (1e-16, 1e-3, 0.1, 10.0, 1e3, 1e5, 1e9)  # closest together at the scales of everyday data
 _SCAN = 256

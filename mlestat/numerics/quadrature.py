@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from mlestat.numerics.arrays import EPSILON
 from mlestat.numerics.integrand import HUGE, Integrand
-from mlestat.numerics.panels import Continuum, Counts, Sample
+from mlestat.numerics.panels import FAR_COUNTS, FAR_ROUNDING, Continuum, Counts, Sample
 
 _CAPACITY = 160
 _KEPT = 48
@@ -81,6 +81,9 @@ def adaptive_rule(domain: Continuum | Counts, integrand: Integrand) -> tuple[Rul
         + EPSILON * jnp.abs(total[0])
     )
     diverges = (~decays & (share(beyond) > _IMMATERIAL)).any(axis=0)
+    if isinstance(domain, Counts):
+        far = integrand(jnp.asarray(FAR_COUNTS))[0]
+        diverges |= jnp.any((far > FAR_ROUNDING * FAR_COUNTS) & (far < HUGE))
     faults = {
         Fault.NO_MASS: total[0] == -jnp.inf,
         Fault.DIVERGES: diverges[0],
@@ -128,7 +131,9 @@ def _refine(domain: Continuum | Counts, integrand: Integrand) -> _Survey:
 
     def unfinished(state: tuple[_Survey, Array]) -> Array:
         surveys, count = state
-        return (count < len(first)) | ((count < _CAPACITY) & (urgency(surveys).max() > _IMMATERIAL))
+        worst, shares = urgency(surveys).max(), surveys.mass - surveys.mass.max(axis=0)
+        has_room = (shares > worst).any(axis=1).sum() < _KEPT  # or the rule would drop more than the split gains
+        return (count < len(first)) | ((count < _CAPACITY) & (worst > _IMMATERIAL) & has_room)
 
     def step(state: tuple[_Survey, Array]) -> tuple[_Survey, Array]:
         surveys, count = state

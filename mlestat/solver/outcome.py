@@ -106,6 +106,13 @@ class Cause(Enum):
         "The moments do not change with {names} near {values}, though they do further away, so the search has no "
         "slope to follow. Typically every row is clipped or saturated there. Start nearer the answer.",
     )
+    QUADRATURE = (
+        Status.NOT_CONVERGED,
+        "No maximum could be certified; the search stopped at {values}. The log-partition is integrated over the "
+        "support, which fails for a very heavy tail or a strong pole, and loses digits far from zero. Give "
+        "log_partition in closed form, or fit the family of transformed values, such as their logarithms or their "
+        "distances from the mean.",
+    )
     UNCERTIFIED = (
         Status.NOT_CONVERGED,
         "No maximum was certified. Under jit, vmap or grad the cause is not looked for: fit outside them to see it.",
