@@ -76,6 +76,7 @@ class Graph:
     columns: Mapping[int, Node]
     output: Node
     is_guarded: bool = False  # whether zero times anything is zero in its derivatives
+    is_centred: bool = False  # whether its large terms cancel, so that they must meet within each row
 
     def given(self, constants: Sequence[Array], parameters: Array, row: Sequence[Array] = ()) -> dict[Node, Array]:
         """The inputs' values, from a flat vector of parameters."""

@@ -78,17 +78,21 @@ def hessian_along(rows: Rows, parameters: Array, directions: Array) -> tuple[Arr
     return totals, slope, products @ directions
 
 
-def hessian(rows: Rows, parameters: Array) -> tuple[Array, Array, Array]:
-    """The totals, the gradient and the Hessian."""
-    if rows.mode != MIXED:
-        return hessian_along(rows, parameters, jnp.eye(parameters.size))
+def hessian(rows: Rows, parameters: Array) -> tuple[Array, Array, Array, Array]:
+    """The totals, the gradient, the Hessian, and the size of the terms that may have cancelled on its diagonal."""
+    if rows.mode != MIXED or rows.graph.is_centred:
+        return *hessian_along(rows, parameters, jnp.eye(parameters.size)), jnp.zeros(())
     lifted = Lifted(rows, parameters)
-    totals, slope, curvature = lifted.second_derivatives()
-    bending = jax.jacfwd(lifted.pull)(parameters, slope)
-    return totals, lifted.pull(parameters, slope), lifted.pull_columns(lifted.pull_columns(curvature)) + bending
+    totals, slope, curvature, sizes = lifted.second_derivatives()
+    matrix = lifted.pull_columns(lifted.pull_columns(curvature)) + jax.jacfwd(lifted.pull)(parameters, slope)
+    if lifted.structure.may_cancel(parameters.size):
+        sizes = jnp.sum(sizes[:, None] * lifted.pull_columns(jnp.eye(slope.size)) ** 2, axis=0)
+    else:
+        sizes = jnp.zeros(())
+    return totals, lifted.pull(parameters, slope), matrix, sizes
 
 
-def hessians(rows: Rows, points: Array) -> tuple[Array, Array, Array]:
+def hessians(rows: Rows, points: Array) -> tuple[Array, ...]:
     return jax.vmap(partial(hessian, rows._replace(are_shared=True)))(points)
 
 
@@ -102,7 +106,7 @@ def jacobian(rows: Rows, parameters: Array) -> tuple[Array, Array]:
     return sums, lifted.pull_columns(slopes)
 
 
-def combined_hessian(rows: Rows, parameters: Array, multipliers: Array) -> tuple[Array, Array, Array]:
+def combined_hessian(rows: Rows, parameters: Array, multipliers: Array) -> tuple[Array, ...]:
     """`hessian`, for a linear combination of a vector of values."""
     return hessian(_combine(rows, multipliers), parameters)
 

@@ -63,8 +63,8 @@ class Lifted:
             start += node.size
         return each.sum(axis=0), jnp.vstack([*parts, slopes[..., start:].sum(axis=0).T])
 
-    def second_derivatives(self) -> tuple[Array, Array, Array]:
-        """The totals, the gradient and the Hessian."""
+    def second_derivatives(self) -> tuple[Array, Array, Array, Array]:
+        """The totals, the gradient, the Hessian, and the size of the terms on its diagonal."""
         terms, designs, count = self.terms, self.designs, self.structure.directions
         differentiate = jax.grad(lambda *at: self.rows.totals(self.values(*at)), (0, 1), has_aux=True)
 
@@ -75,17 +75,19 @@ class Lifted:
         (by_index, by_scalar), (within, among_scalars), totals = MIXED.along(slopes, jnp.zeros(count), jnp.eye(count))
         within = _once(within)
         first_scalar = count - by_scalar.size
-        slope, upper, start, cross = [], {}, 0, _cross_shared if self.rows.are_shared else _cross
+        slope, sizes, upper, start, cross = [], [], {}, 0, _cross_shared if self.rows.are_shared else _cross
         for j, (node, term, design) in enumerate(zip(self.nodes, terms, designs)):
             slope.append(_contract(design, by_index[j][None], term)[:, 0])
             for i in range(j + 1):
                 upper[i, j] = cross(designs[i], within[i][start : start + node.size], design, terms[i], term)
             upper[j, len(terms)] = _contract(design, within[j][first_scalar:], term)
+            sizes.append(_diagonal_terms(upper[j, j], design, within[j][start : start + node.size], term))
             start += node.size
         upper[len(terms), len(terms)] = among_scalars[first_scalar:]
         sides = range(len(terms) + 1)
         curvature = jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in sides] for i in sides])
-        return totals, jnp.concatenate([*slope, by_scalar]), curvature
+        sizes.append(jnp.abs(among_scalars[first_scalar:].diagonal()))
+        return totals, jnp.concatenate([*slope, by_scalar]), curvature, jnp.concatenate(sizes)
 
 
 def _flat(parts: Sequence[Array]) -> Array:
@@ -96,6 +98,15 @@ def _contract(design: Array, slopes: Array, term: Term) -> Array:
     """X'G: several sets of per-row slopes in an index, as columns of slopes in its coefficients."""
     slopes = slopes.reshape(len(slopes), len(design), *term.extent)
     return jnp.einsum("nbmc,snbmk->bcks", design, slopes).reshape(term.coefficients.size, len(slopes))
+
+
+def _diagonal_terms(block: Array, design: Array, curvature: Array, term: Term) -> Array:
+    """Where a coefficient meets several alternatives, their terms cancel only if all are as large as the first."""
+    if term.extent[1] == 1:
+        return jnp.abs(block.diagonal())
+    size = len(curvature)
+    own = jnp.abs(curvature.reshape(size, -1, size).diagonal(axis1=0, axis2=2)).reshape(-1, *term.extent).sum(axis=2)
+    return jnp.einsum("nbc,nbk->bck", design[:, :, 0] ** 2, own).ravel()
 
 
 def _cross(left: Array, curvature: Array, right: Array, left_term: Term, right_term: Term) -> Array:

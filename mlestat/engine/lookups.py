@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlestat.engine import kernels
+from mlestat.engine.centring import cancels, centred
 from mlestat.engine.graph import BOTH, PARAMETERS, Graph, Node, ancestry, evaluate
 from mlestat.engine.ranges import LOOKUP
 from mlestat.engine.rows import RowFunction
@@ -81,10 +82,13 @@ class Lookups:
     def hessian(self, natural: np.ndarray) -> tuple[Array, Array, Array]:
         """The totals, the gradient and the Hessian. Any guard that these need is kept for the other kernels."""
         function, point = self.at(natural)
-        found = function.derivatives(kernels.hessian, point)
+        totals, gradient, hessian, sizes = function.derivatives(kernels.hessian, point)
+        if cancels(hessian, sizes):
+            self.function.program = self.function.program.variant(centred)
+            return self.hessian(natural)
         if function.program.caution > self.function.program.caution:
             self.function.program = function.program
-        return found
+        return totals, gradient, hessian
 
     def hessian_along(self, natural: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """As `kernels.hessian_along`, for directions with a row for every element."""

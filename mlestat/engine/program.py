@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from mlestat.engine import linearity
 from mlestat.engine.blocks import Cost
+from mlestat.engine.centring import centre_products
 from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node, ancestry
 from mlestat.engine.importer import import_graph
 from mlestat.engine.memo import Memo
@@ -96,6 +97,7 @@ class Program:
     @cached_property
     def graph(self) -> Graph:
         graph = import_graph(self.body, self.leaf_count, guarded=self.caution > 0)
+        centre_products(graph)
         return graph if self.transform is None else self.transform(graph)
 
     @property

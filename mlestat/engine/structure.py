@@ -15,6 +15,7 @@ from mlestat.engine.graph import BOTH, PARAMETERS, Graph, Node, ancestry, derive
 from mlestat.numerics.arrays import Array
 
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "copy")
+_SEPARATE = (*_RESHAPES, "input", "derived", "slice", "split", "unstack", "result", "transpose", "neg", "exp")
 
 
 class Term(NamedTuple):
@@ -42,6 +43,13 @@ class Structure(NamedTuple):
     @property
     def directions(self) -> int:
         return sum(index.node.size for index in self.indices) + sum(node.size for node in self.scalars)
+
+    def may_cancel(self, parameters: int) -> bool:
+        """Whether any of so many parameters may meet a row more than once."""
+        lifted = [*(index.term.coefficients for index in self.indices), *self.scalars]
+        is_mixed = any(node.depends and node.name not in _SEPARATE for node in ancestry(lifted))
+        has_alternatives = any(index.term.extent[1] > 1 for index in self.indices)
+        return is_mixed or has_alternatives or sum(node.size for node in lifted) > parameters
 
 
 def find_structure(graph: Graph) -> Structure:

@@ -7,6 +7,7 @@ import numpy as np
 
 from mlestat.engine import kernels
 from mlestat.engine.barrier import with_barrier
+from mlestat.engine.centring import cancels, centred, without_lost
 from mlestat.engine.rows import RowFunction
 from mlestat.numerics.arrays import Array
 from mlestat.solver.newton import Evaluation
@@ -24,7 +25,12 @@ class RowSum(Criterion):
         self.has_flat_cost = self.function.data.is_streamed or self.function.is_small
 
     def evaluate(self, natural: Array) -> Evaluation:
-        (value, magnitude), gradient, hessian = self.function.derivatives(kernels.hessian, natural)
+        (value, magnitude), gradient, hessian, sizes = self.function.derivatives(kernels.hessian, natural)
+        if self.function.data.is_traced:
+            hessian = without_lost(hessian, sizes)
+        elif cancels(hessian, sizes):
+            self.function.program = self.function.program.variant(centred)
+            return self.evaluate(natural)
         return Evaluation(value, gradient, hessian, magnitude)
 
     def along(self, natural: Array, directions: Array) -> Evaluation:
@@ -37,8 +43,11 @@ class RowSum(Criterion):
             return super().evaluate_each(points, most)
         function = self.function.using(self.function.program.for_points(most))
         sums = function.sum(kernels.hessians, np.resize(points, (most, points[0].size)))
-        found = [Evaluation(value, gradient, hessian, size) for (value, size), gradient, hessian in zip(*sums)]
-        return [own if own.is_finite else self.evaluate(point) for own, point in zip(found, points)]  # with guards
+        found = []
+        for point, (value, magnitude), gradient, hessian, sizes in zip(points, *sums):
+            own = Evaluation(value, gradient, hessian, magnitude)
+            found.append(own if own.is_finite and not cancels(hessian, sizes) else self.evaluate(point))  # with care
+        return found
 
     def value(self, natural: Array) -> Array:
         if self.function.is_small and not self.function.data.is_traced:

@@ -130,7 +130,7 @@ class _LogDeterminant(Criterion):
 
 
 def _minus_hessian(rows: kernels.Rows, parameters: Array, basis: Array) -> tuple[Array, Array]:
-    (value, _), _, hessian = kernels.hessian(rows, parameters)
+    (value, _), _, hessian, _ = kernels.hessian(rows, parameters)
     return value, -basis.T @ hessian @ basis
 
 

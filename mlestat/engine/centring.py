@@ -1,0 +1,74 @@
+"""Keeps the digits of second derivatives where large columns cancel, as timestamps do in a choice between them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from mlestat.engine.graph import BOTH, DATA, PARAMETERS, Graph, Node, ancestry
+from mlestat.engine.structure import find_structure
+from mlestat.numerics.arrays import Array
+
+_AROUND_A_MAXIMUM = ("broadcast_in_dim", "reshape", "max", "select_n")
+# The terms of a second derivative over their sum: where at least six digits are left, and where only two may be.
+_CANCELLING, _LOST = 1e9, 1e13
+
+
+def cancels(hessian: Array, sizes: Array) -> bool:
+    return bool((sizes > _CANCELLING * abs(hessian.diagonal())).any())
+
+
+def without_lost(hessian: Array, sizes: Array) -> Array:
+    """For a trace, which cannot turn to another program. With a zero on its diagonal, a Hessian certifies nothing."""
+    return hessian * (1 - jnp.diag(sizes > _LOST * abs(hessian.diagonal())))
+
+
+def centred(graph: Graph) -> Graph:
+    """The same values, for a function whose linear indices have been seen to cancel."""
+    for node, function in _centred_steps(graph):
+        node.function = function
+    return replace(graph, is_centred=True)
+
+
+def centre_products(graph: Graph) -> None:
+    """A product of data and parameters that is no linear index would cancel unseen, so it is always centred."""
+    if steps := list(_centred_steps(graph)):
+        indices = [index.node for index in find_structure(graph).indices]
+        for node, function in steps:
+            products = (step for step in ancestry([node], indices) if step.name in ("mul", "dot_general"))
+            if any({factor.depends for factor in step.inputs} == {DATA, PARAMETERS} for step in products):
+                node.function = function
+
+
+def _centred_steps(graph: Graph) -> Iterator[tuple[Node, Callable[..., Array]]]:
+    """Each softmax, differentiated about its largest term. Otherwise its curvature is a difference of raw moments."""
+    for node in ancestry([graph.output]):
+        if node.depends != BOTH or not node.is_real or node.function is None:
+            continue
+        if node.name == "stop_gradient" and _is_maximum(node.inputs[0]):
+            yield node, lambda largest: largest
+        elif node.name == "logaddexp" and all(term.depends == BOTH for term in node.inputs):
+            yield node, partial(_add_in_logs, node.function)
+        elif node.name in ("softmax", "logsumexp_impl") and not any(mask.is_real for mask in node.inputs[1:]):
+            yield node, partial(_over_terms, node.function, node.name != "softmax")
+
+
+def _is_maximum(node: Node) -> bool:
+    return node.name == "reduce_max" or (node.name in _AROUND_A_MAXIMUM and any(map(_is_maximum, node.inputs)))
+
+
+def _add_in_logs(function: Callable[..., Array], one: Array, other: Array) -> Array:
+    drift = _drift(jnp.where(one > other, one, other))
+    return function(one - drift, other - drift) + drift
+
+
+def _over_terms(function: Callable[..., Array], follows_shift: bool, terms: Array, *masks: Array) -> Array:
+    drift = _drift(terms.ravel()[terms.argmax()])
+    return function(terms - drift, *masks) + follows_shift * drift
+
+
+def _drift(value: Array) -> Array:
+    """Zero, with the derivatives of the value."""
+    return jnp.where(jnp.isfinite(value), value - jax.lax.stop_gradient(value), 0.0)

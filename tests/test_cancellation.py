@@ -1,0 +1,58 @@
+"""Large columns that cancel within a row give the errors of their differences."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from jax.scipy.special import logsumexp
+from numpy.testing import assert_allclose
+
+import mlestat as ml
+
+CHOICES = {
+    "difference": lambda b, x, y: jax.nn.log_sigmoid((2 * y - 1) * (x[1] @ b - x[0] @ b)),
+    "scalars": lambda b, x, y: jax.nn.log_sigmoid((2 * y - 1) * sum(c * v - c * u for c, u, v in zip(b, *x))),
+    "logaddexp": lambda b, x, y: (x @ b)[y] - jnp.logaddexp(x[0] @ b, x[1] @ b),
+    "log_softmax": lambda b, x, y: jax.nn.log_softmax(x @ b)[y],
+    "softmax": lambda b, x, y: jnp.log(jax.nn.softmax(x @ b)[y]),
+    "logsumexp": lambda b, x, y: (x @ b)[y] - logsumexp(x @ b),
+}
+
+
+def pairs(rows, columns):
+    """Two alternatives, whose first column is a timestamp; the choices; and the differences."""
+    random = np.random.default_rng(0)
+    x = random.normal(size=(rows, 2, columns))
+    x[..., 0] = np.round(10 * x[..., 0]) + 1.7e9 + random.integers(10**6, size=(rows, 1))
+    gaps = x[:, 1] - x[:, 0]
+    return x, (random.logistic(size=rows) < gaps[:, 0] / 10 + gaps[:, 1]).astype(int), gaps
+
+
+@pytest.mark.parametrize("columns", [2, 4])
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_choice_between_timestamps(name, columns):
+    x, y, gaps = pairs(2000, columns)
+    fit = ml.mle(lambda b, row: CHOICES[name](b, *row), (x, y), np.zeros(columns))
+    peer = sm.Logit(y, gaps).fit(disp=False)
+    assert_allclose([fit.params, fit.se], [peer.params, peer.bse], rtol=1e-5, atol=1e-8)
+
+
+def test_groups_are_right_and_a_trace_is_refused():
+    (x, y, gaps), groups = pairs(4000, 3), np.arange(4000) % 20
+    fit = lambda x, **options: ml.mle(lambda b, row: CHOICES["log_softmax"](b, *row), (x, y), np.zeros(3), **options)
+    peers = [sm.Logit(y[groups == i], gaps[groups == i]).fit(disp=False).bse for i in range(20)]
+    assert_allclose(fit(x, by=groups).se, peers, rtol=1e-5)
+    assert np.isnan(jax.jit(lambda x: fit(x).se)(x)).all()
+
+
+def test_beside_many_fixed_effects():
+    (x, y, gaps), levels = pairs(18_000, 2), np.arange(18_000) % 150
+    start = {"b": np.zeros(2), "a": np.zeros(150)}
+
+    def loglik(p, row):
+        x, y, level = row
+        return jax.nn.log_sigmoid((2 * y - 1) * (x[1] @ p["b"] - x[0] @ p["b"] + p["a"][level]))
+
+    peer = sm.Logit(y, np.c_[gaps, np.eye(150)[levels]]).fit(disp=False)
+    assert_allclose(ml.mle(loglik, (x, y, levels), start).se["b"], peer.bse[:2], rtol=1e-5)
