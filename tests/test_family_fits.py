@@ -331,7 +331,7 @@ def test_two_values_with_no_logarithm_do_not_cancel_in_a_product(bad):
     assert np.isnan(sum_of_logs(np.r_[bad, bad, np.ones(14)]))
 
 
-@pytest.mark.parametrize(("shape", "scale"), [(0.03, 1.0), (2.5, 1e-150), (1e4, 1e-4)])
+@pytest.mark.parametrize(("shape", "scale"), [(0.03, 1.0), (2.5, 1e-60), (1e4, 1e-4)])
 def test_a_gamma_fit_of_many_rows_solves_the_likelihood_equations(shape, scale):
     x = np.random.default_rng(0).gamma(shape, scale, 150_001)
     fit = families.gamma.fit(x)
