@@ -292,6 +292,15 @@ def test_a_block_of_rows_that_moves_by_a_round_distance_shows(offset, distance):
         fit.scores()
 
 
+def test_a_vector_of_many_millions_is_read_in_long_blocks():
+    x = np.random.default_rng(0).normal(1e6, 2, 8_400_001)
+    fit = families.normal.fit(x)
+    assert_allclose(vector(fit.params), [x.mean(), x.std()], rtol=1e-11)
+    x[[0, -1]] = x[[-1, 0]]
+    with pytest.raises(ml.InputError, match="has changed"):
+        fit.scores()
+
+
 def test_a_value_that_jax_takes_for_zero_is_named():
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ml.InputError, match=r"row 2\b.*takes for zero"):
         families.gamma.fit([1.0, 2.0, 1e-310, 3.0])

@@ -34,6 +34,7 @@ class Cost(NamedTuple):
     held: int  # numbers in memory at once
     work: int  # operations, apart from matrix products
     fixed: int = 0  # operations for each tile, however few its rows
+    stretch: int = 1  # times the usual length of a block on the CPU, where a longer one costs no memory
 
 
 class _Span(NamedTuple):
@@ -126,7 +127,7 @@ class _OnCpu(Blocks):
         self.tile = _power_of_two(min(_TILE_WORK // cost.work, _BLOCK_ELEMENTS // cost.held), 8, longest_tile)
         self.tile = max(self.tile, _power_of_two(cost.fixed // cost.held, 8, _BLOCK_ROWS // 4))
         # An odd number of cache lines, or the columns of a transposed piece would evict each other.
-        self.size = _power_of_two(_BLOCK_ELEMENTS // cost.read, 2 * self.tile, longest) + 8
+        self.size = _power_of_two(_BLOCK_ELEMENTS // cost.read, 2 * self.tile, longest) * cost.stretch + 8
         super().__init__(data, regions, cost)
 
     def _split(self, region: Region, cost: Cost) -> list[_Span]:

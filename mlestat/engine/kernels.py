@@ -12,8 +12,6 @@ from mlestat.engine.lifted import Lifted
 from mlestat.engine.tile import MIXED, Rows
 from mlestat.numerics.arrays import Array
 
-_LANES = 512
-
 
 def values(rows: Rows, parameters: Array) -> Array:
     return rows.each(partial(rows.at, parameters))
@@ -21,11 +19,6 @@ def values(rows: Rows, parameters: Array) -> Array:
 
 def total(rows: Rows, parameters: Array) -> Array:
     return jnp.tensordot(rows.weights, values(rows, parameters), 1)
-
-
-def in_lanes(terms: Array) -> Array:
-    """A vector whose sum is that of the terms. XLA adds up such vectors faster than it takes whole sums."""
-    return jnp.pad(terms, (0, -terms.size % _LANES)).reshape(-1, _LANES).sum(axis=0)
 
 
 def gradient(rows: Rows, parameters: Array) -> Array:

@@ -125,7 +125,7 @@ def mean(function: Any) -> np.ndarray:
     """The first part of `scatters`, for less work."""
     data = function.data
     has_many_alike = data.rows >= _MANY_ROWS and data.frequencies is None and data.weights is None
-    return np.sum(function.sum(_unweighted_totals if has_many_alike else _totals, anywhere(function)), -1) / data.nobs
+    return np.array(function.sum(_unweighted_totals if has_many_alike else _totals, anywhere(function))) / data.nobs
 
 
 def anywhere(function: Any) -> np.ndarray:
@@ -137,10 +137,10 @@ def _scatter(part: Any) -> Scatter:
     """Sums are taken about the first row, so that a large mean costs no digits and a constant stays exact."""
     data, size = part.data, part.program.graph.output.size
     first = replace(data, kept=np.zeros(1, int) if data.kept is None else data.kept[:1], frequencies=None, weights=None)
-    origin = np.sum(part.on(first).sum(_moments, anywhere(part), np.zeros(size))[0], axis=-1)
+    origin = np.array(part.on(first).sum(_moments, anywhere(part), np.zeros(size))[0])
     for _ in range(_MOST_PASSES):
         sums = part.sum(_moments, anywhere(part), origin)
-        shift, products = (np.sum(lanes, axis=-1) / data.mass for lanes in sums)
+        shift, products = (np.array(own) / data.mass for own in sums)
         origin, covariance = origin + shift, products - np.outer(shift, shift)
         if not (shift**2 > 100 * covariance.diagonal()).any():  # or that row lay far out, and its distance cancels
             break
@@ -152,15 +152,14 @@ def _merge_all(lists: Iterable[list[Scatter]]) -> list[Scatter]:
     return fold(lambda one, other: list(map(Scatter.merged, one, other)) or one or other, lists, [])
 
 
-# These kernels give each sum in lanes, along a last axis, which the host adds up. For a few features XLA then needs
-# only elementwise steps on each feature alone, and those are up to four times quicker than a matrix product.
+# These kernels sum a few features one by one, which is up to four times quicker than a matrix product.
 
 
 def _totals(rows: kernels.Rows, parameters: Array, known: dict[Node, Array] | None = None) -> Any:
     values = rows.each(lambda row: rows.at(parameters, row, known))
     if values.shape[1] > _FEW:
-        return (values.T @ rows.weights)[:, None]
-    return [kernels.in_lanes(values[:, i] * rows.weights) for i in range(values.shape[1])]
+        return values.T @ rows.weights
+    return [jnp.sum(values[:, i] * rows.weights) for i in range(values.shape[1])]
 
 
 def _unweighted_totals(rows: kernels.Rows, parameters: Array) -> Any:
@@ -175,10 +174,8 @@ def _moments(rows: kernels.Rows, parameters: Array, origin: Array) -> tuple[Any,
     values = kernels.values(rows, parameters)
     if origin.size > _FEW:
         weighted = (values - origin).T * rows.weights
-        return weighted.sum(axis=1)[:, None], (weighted @ (values - origin))[..., None]
+        return weighted.sum(axis=1), weighted @ (values - origin)
     features = [values[:, i] - origin[i] for i in range(origin.size)]
     weighted = [feature * rows.weights for feature in features]
-    product = lambda i, j: kernels.in_lanes(weighted[min(i, j)] * features[max(i, j)])
-    return list(map(kernels.in_lanes, weighted)), [
-        [product(i, j) for j in range(origin.size)] for i in range(origin.size)
-    ]
+    product = lambda i, j: jnp.sum(weighted[min(i, j)] * features[max(i, j)])
+    return list(map(jnp.sum, weighted)), [[product(i, j) for j in range(origin.size)] for i in range(origin.size)]

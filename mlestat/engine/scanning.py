@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlestat.engine.blocks import cut
 from mlestat.engine.devices import current_device
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.tile import Rows
@@ -17,6 +18,7 @@ from mlestat.inputs.scans import RUN
 from mlestat.numerics.arrays import Array
 
 _MANY_ROWS = 1 << 21  # with fewer, another read costs less than another kernel
+_STRETCH = 4
 
 
 class Scanning(RowFunction):
@@ -33,10 +35,15 @@ class Scanning(RowFunction):
     def sum(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
         (position,), device = self.program.graph.columns, current_device()
         twin = self.on(self.data.with_values(self.kept_columns()))  # the column will keep it, and a cycle would leak
+        values, cost = twin.data.columns[position].values, self.program.cost
+        if values.flags.c_contiguous and values.dtype.isnative and len(values) > _STRETCH * _MANY_ROWS:  # read in place
+            cost = cost._replace(stretch=_STRETCH)
 
         def run() -> Any:
             with jax.default_device(device):  # for the same rounding each time
-                return twin.on(twin.data).sum(_with_checksum(kernel), *arguments)
+                function = twin.on(twin.data)
+                function.blocks = cut(twin.data, [position], cost)
+                return function.sum(_with_checksum(kernel), *arguments)
 
         sums, checksum = run()
         if np.isfinite(checksum).all():
