@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +29,14 @@ def by_rounding(p, y):
     return y - p["mean"], jnp.clip(jnp.ceil(p["mean"] - y), 0, 1) - p["share"]
 
 
+@jax.custom_jvp
+def is_positive(gap):
+    return 1.0 * (gap > 0)
+
+
+is_positive.defjvp(lambda gap, _: (is_positive(*gap), 0.0))
+
+
 def spelled(below):
     return lambda p, y: (y - p["mean"], below(y, p["mean"]) - p["share"])
 
@@ -38,6 +48,8 @@ SPELLINGS = [
     spelled(lambda y, m: jnp.argsort(jnp.array([m, y]))[0]),
     spelled(lambda y, m: jnp.minimum(y, m) == y),
     spelled(lambda y, m: (1 - (y - m) / abs(y - m)) / 2),
+    spelled(lambda y, m: is_positive(m - y)),
+    spelled(lambda y, m: jax.lax.fori_loop(0, 1, lambda _, __: is_positive(m - y), 0.0)),
 ]
 
 
@@ -108,6 +120,21 @@ def test_a_threshold_that_also_enters_a_likelihood_smoothly_is_not_smooth(rows):
     loglik = lambda p, row: -((row[0] - p["at"]) ** 2 + (row[1] - p["step"] * (row[0] > p["at"])) ** 2) / 2
     fit = ml.mle(loglik, (x, (x > 0) + noise), {"at": 0.3, "step": 0.5})
     assert fit.status == "not_smooth" and np.isnan(fit.se["at"])
+
+
+@pytest.mark.parametrize(("step", "status"), [(lambda gap: gap > 0, "not_smooth"), (partial(huber, 0), "converged")])
+def test_jumps_are_found_without_a_dense_hessian(step, status):
+    random, count = np.random.default_rng(0), 3001
+    x, pairs = random.normal(size=20_000), random.integers(count, size=(20_000, 2))
+    data = {"x": x, "pair": pairs, "y": step(x) + random.normal(size=x.size)}
+
+    def loglik(p, row):
+        gap = row["x"] - p["at"]
+        return -(gap**2 + (row["y"] - step(gap) - p["skill"][row["pair"]].sum()) ** 2) / 2
+
+    fit = ml.mle(loglik, data, {"at": 0.3, "skill": np.zeros(count)})
+    assert fit.status == status
+    assert np.isnan(fit.delta(lambda p: p["at"]).se) == (status == "not_smooth")
 
 
 def test_a_likelihood_with_a_continuous_switch_keeps_its_errors():

@@ -10,6 +10,7 @@ import numpy as np
 from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node
 from mlestat.numerics import jaxprs
 
+_NESTING = (*jaxprs.CONTROL_FLOW, *jaxprs.CUSTOM)  # a library's custom rule goes by the name of its function
 _STEPPED = ("sign", "floor", "ceil", "round", "rem")
 _HARMLESS = ("eq", "ne", "is_finite")  # they hold almost everywhere or almost nowhere
 
@@ -30,11 +31,11 @@ def has_switches(graph: Graph) -> bool:
 
 def _is_switch(node: Node) -> bool:
     """A test of one parameter is none: it holds for all rows alike, so the derivative at the estimate is right."""
-    if node.name in jaxprs.CONTROL_FLOW:
+    if node.name in _NESTING:
         steps = jaxprs.nested_equations(node.params)
         return any(_is_discrete(step.name, step.inputs, step.outputs) for step in steps)
     step = node.inputs[0] if node.name == "result" else node
-    if step.name in jaxprs.CONTROL_FLOW or not (node.depends & DATA or any(s.size > 1 for s in step.inputs)):
+    if step.name in _NESTING or not (node.depends & DATA or any(s.size > 1 for s in step.inputs)):
         return False
     moving = [source for source in step.inputs if source.depends & PARAMETERS]
     return _is_discrete(step.name, moving, [node] if node.shape is not None else []) or _is_sign_in_disguise(node)

@@ -19,7 +19,7 @@ _LIBRARIES = (
 )
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
 CONTROL_FLOW = ("scan", "while", "cond")
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _RULE_PARAMETERS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 _RULE_DEPTH = 2
 
@@ -71,12 +71,12 @@ def users_inner_steps(closed: Any) -> list[Any]:
 
 
 def nested_equations(params: Any) -> Iterator[Equation]:
-    """The plain steps in a loop or branch, at any depth, apart from those behind a custom derivative."""
+    """The plain steps in a nested body, at any depth, apart from those behind a library's custom derivative."""
     for body in core.jaxprs_in_params(params):
         for equation in _equations(body):
             if equation.name not in (*CONTROL_FLOW, *_CALLS):
                 yield equation
-            if equation.name not in _CUSTOM:
+            if equation.name not in CUSTOM or equation.library_function is None:
                 yield from nested_equations(equation.params)
 
 
@@ -127,7 +127,7 @@ def _within_betaln(eqn: Any) -> bool:
 
 
 def _library_function(eqn: Any) -> str | None:
-    body = eqn.params.get("call_jaxpr" if eqn.primitive.name in _CUSTOM else "jaxpr")
+    body = eqn.params.get("call_jaxpr" if eqn.primitive.name in CUSTOM else "jaxpr")
     if body is None:
         return None
     traced = eqn.params.get("jvp_jaxpr_fun") or eqn.params.get("bwd")
@@ -163,14 +163,14 @@ def fingerprint(closed: Any, depth: int = _RULE_DEPTH) -> Hashable:
 
 def describe_params(equation: Equation) -> Hashable:
     """Equal for two steps of one jaxpr only if they do the same. A user's custom rule equals no other."""
-    if equation.name in _CUSTOM and equation.library_function is None:
+    if equation.name in CUSTOM and equation.library_function is None:
         return object()
     return _describe_params(equation.params, _RULE_DEPTH), equation.library_function
 
 
 def _describe_step(eqn: Any, depth: int) -> Hashable:
     described = _describe_params(eqn.params, depth)
-    if eqn.primitive.name not in _CUSTOM:
+    if eqn.primitive.name not in CUSTOM:
         return described
     return described, _library_function(eqn) or (_describe_rule(eqn, depth - 1) if depth else None)
 

@@ -64,6 +64,19 @@ def unexplained(
     return gaps[xp.argmax(abs(gaps).reshape(len(steps), -1).sum(axis=1))]
 
 
+def holds_jump(measure: Callable[[Array], tuple[Array, Array]], point: np.ndarray, errors: np.ndarray) -> bool:
+    """`unexplained`, where no frame can be formed. `measure` takes coordinates, and gives a number and its gradient."""
+
+    def along(step: np.ndarray) -> Array:
+        def probe(place: Array) -> _Probe:
+            value, gradient = measure(point + place * step)
+            return _Probe(place, value, gradient @ step)
+
+        return _gap(probe, 0.0, np)
+
+    return any(map(along, _REACH * _mixtures(point.size) * errors))
+
+
 def _gap(probe: Callable[[Array], _Probe], share: float, xp: Any) -> Array:
     """More nodes cure the error in integrating the slope of a curved or kinked function, but not of one with jumps."""
     rules = xp.asarray(_rules())
