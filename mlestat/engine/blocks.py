@@ -15,7 +15,7 @@ from mlestat.engine.pieces import KEPT_BYTES, Block, Piece, piece_for_card, piec
 from mlestat.inputs.data import Data
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.memory import mapped_file, release_pages
-from mlestat.numerics.threads import WORKERS, parallel_map
+from mlestat.numerics.threads import WORKERS, in_background, parallel_map
 
 _BLOCK_ELEMENTS, _BLOCK_ROWS = 1 << 20, 1 << 16
 _TILE_WORK, _TILE_ROWS = 1 << 17, 512
@@ -73,6 +73,13 @@ class Blocks(ABC):
         """Of the kernel's results. The devices take turns, to keep all busy."""
         in_turn = [*filter(None, chain(*zip_longest(*map(self._bursts, self._spans))))]
         return reduce(np.add, chain.from_iterable(parallel_map(partial(self._run, kernel), in_turn)))
+
+    def compile_ahead(self, lower: Callable[[Block], jax.stages.Lowered]) -> None:
+        """Tracing stays on this thread, and XLA's part goes to another."""
+        span = self._spans[0][0]
+        on_device = partial(jax.default_device, span.region.device)  # which is part of the key to compiled code
+        with on_device():
+            in_background(on_device()(lower(self._staged.get(span.stop) or self._stage(span)).compile))
 
     def _bursts(self, spans: Sequence[_Span]) -> list[Sequence[_Span]]:
         count = WORKERS * math.ceil(len(spans) / self._burst / WORKERS)

@@ -60,6 +60,9 @@ class PartedFunction(RowFunction):
     def sample(self, size: int) -> RowFunction:
         return self.on(self.data.sample(size))
 
+    def anticipate(self, kernel: Callable[..., Any], *arguments: Array) -> None:
+        """No block is at hand between passes."""
+
     def sum(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
         """Every process adds the same numbers in the same order, so all take the same steps."""
         own = lambda: _add(part.sum(kernel, *arguments) for part in self.parts())

@@ -45,6 +45,10 @@ class Kernel:
         self._results: dict[Hashable, Any] = {}
         self.run = jax.jit(self._stack if per_row else self._add, compiler_options=COMPILER_OPTIONS)
 
+    @property
+    def was_traced(self) -> bool:
+        return bool(self._results)
+
     def unpack(self, packed: Array, arguments: Sequence[Array]) -> Any:
         parts, start = [], 0
         shapes, tree = self._results[_shapes(arguments)]

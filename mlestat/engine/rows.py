@@ -14,7 +14,7 @@ from mlestat.engine.blocks import Blocks, cut
 from mlestat.engine.devices import current_device
 from mlestat.engine.graph import DATA, Graph, ancestry, evaluate
 from mlestat.engine.pieces import Block
-from mlestat.engine.program import Kernel, Program
+from mlestat.engine.program import Program
 from mlestat.engine.ranges import LOOKUP
 from mlestat.engine.tracing import Trace
 from mlestat.inputs.data import Data
@@ -116,10 +116,15 @@ class RowFunction:
     def blocks(self) -> Blocks:
         return cut(self.data, list(self.program.graph.columns), self.program.cost)
 
-    def _run(self, compiled: Kernel, arguments: Sequence[Array], block: Block) -> Array:
+    def _run(self, run: Callable[..., Any], arguments: Sequence[Array], block: Block) -> Any:
         if (constants := self.traced.constants) and (device := current_device()) not in self._placed:
             self._placed[device] = [jax.device_put(constant, device) for constant in constants]
-        return compiled.run(constants and self._placed[device], block, *arguments)
+        return run(constants and self._placed[device], block, *arguments)
+
+    def anticipate(self, kernel: Callable[..., Any], *arguments: Array) -> None:
+        """Has a kernel that `sum` will soon need compiled on another core."""
+        if not (compiled := self.program.kernel(kernel)).was_traced:
+            self.blocks.compile_ahead(partial(self._run, compiled.run.lower, arguments))
 
     def release(self) -> None:
         """Free the staged blocks, which a finished fit should not hold on to."""
@@ -130,13 +135,13 @@ class RowFunction:
         if self.data.is_traced:
             return self._whole(kernel, *arguments)
         compiled = self.program.kernel(kernel)
-        return compiled.unpack(self.blocks.sum(partial(self._run, compiled, arguments)), arguments)
+        return compiled.unpack(self.blocks.sum(partial(self._run, compiled.run, arguments)), arguments)
 
     def each(self, kernel: Callable[..., Any], *arguments: Array) -> Iterator[np.ndarray]:
         """A kernel's result for each row, a block at a time."""
         if self.data.is_traced:
             return iter([self._whole(kernel, *arguments)])
-        return self.blocks.each(partial(self._run, self.program.kernel(kernel, per_row=True), arguments))
+        return self.blocks.each(partial(self._run, self.program.kernel(kernel, per_row=True).run, arguments))
 
     def _whole(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
         data = self.data

@@ -61,6 +61,10 @@ class RowSum(Criterion):
             return gradient
         return self.evaluate(natural).gradient
 
+    def expect_gradients(self, natural: Array) -> None:
+        if not self.function.is_small:
+            self.function.anticipate(kernels.gradient, natural)
+
     def subsample(self) -> "RowSum | None":
         function = self.function.subsample()
         return None if function is None else RowSum(function)
@@ -91,6 +95,9 @@ class Total(Criterion):
 
     def gradient(self, natural: Array) -> Array:
         return self.likelihood.gradient(natural) + self.share * self.bonus.gradient(natural)
+
+    def expect_gradients(self, natural: Array) -> None:
+        self.likelihood.expect_gradients(natural)
 
     def subsample(self) -> "Total | None":
         part = self.likelihood.subsample() if self.bonus.rows == 1 else None

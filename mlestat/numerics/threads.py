@@ -14,6 +14,11 @@ WORKERS = min(os.cpu_count() or 1, 16)  # more would only queue for the interpre
 _pool = ThreadPoolExecutor(max(WORKERS - 1, 1), thread_name_prefix="mlestat")  # starts its threads at first use
 
 
+def in_background(task: Callable[[], object]) -> None:
+    """For work that only fills a cache. If it fails, whoever needs that entry meets the error again."""
+    _pool.submit(task)
+
+
 def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """The results in order, with only a few waiting at any time, so that memory stays bounded.
 

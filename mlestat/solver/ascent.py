@@ -75,8 +75,10 @@ def climb_from_subsample(objective: Objective, start: Array, strategy: Strategy)
     A subsample that is unlike the whole may have lost a weak signal, and lead away from the start to another peak.
     It is then followed only if the criterion was concave all the way, and if it ends higher than the start.
     """
-    criterion = objective.criterion.subsample()
-    if criterion is None or (rough := _climb_roughly(Objective(criterion, objective.parameters), start)) is None:
+    if (criterion := objective.criterion.subsample()) is None:
+        return None
+    objective.criterion.expect_gradients(objective.parameters.natural(start))
+    if (rough := _climb_roughly(Objective(criterion, objective.parameters), start)) is None:
         return None
     unit, share = rough.state.unit, criterion.rows / objective.criterion.rows
     guide = rough.state.curvature._replace(root=rough.state.curvature.root * np.sqrt(share))

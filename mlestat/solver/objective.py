@@ -38,6 +38,10 @@ class Criterion(ABC):
     def gradient(self, natural: Array) -> Array:
         return self.evaluate(natural).gradient
 
+    def expect_gradients(self, natural: Array) -> None:
+        """A hint that `gradient` will follow some calls of `evaluate`."""
+        return None
+
     def subsample(self) -> "Criterion | None":
         """The criterion of a part of the rows, if there are so many that it is worth starting there."""
         return None
