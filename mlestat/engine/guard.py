@@ -43,7 +43,7 @@ def guard(function: Callable[..., Array]) -> Callable[..., Array]:
             if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0:
                 slope = guard(_slope(function, position))(*inputs)
                 change += _absorbing_product.bind(slope, jnp.broadcast_to(tangent, value.shape))
-        return value, change
+        return value, jax.lax.optimization_barrier(change)  # or XLA repeats a long chain in each of its uses
 
     guarded.defjvp(differentiate, symbolic_zeros=True)
     return guarded

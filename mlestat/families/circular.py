@@ -13,11 +13,11 @@ from mlestat.families.draws import Shape
 from mlestat.families.forms import Moments, Sufficient
 from mlestat.inputs.constraints import positive
 from mlestat.numerics.arrays import Array, namespace
-from mlestat.numerics.elementwise import horner
+from mlestat.numerics.elementwise import polynomial
 from mlestat.numerics.tail_integral import gauss_rule
 
 _ASYMPTOTIC_FROM = 40
-_ASYMPTOTIC = np.cumprod([1.0, *((2 * j - 1) ** 2 / (8 * j) for j in range(1, 16))])
+_asymptotic = polynomial(np.cumprod([1.0, *((2 * j - 1) ** 2 / (8 * j) for j in range(1, 16))]).tolist())
 _DROPS = 1 - np.cos((np.arange(32) + 0.5) * math.pi / 32)
 _DEPTH = 45  # a tail is integrated until its log-density has fallen by this much
 
@@ -27,7 +27,7 @@ def _log_normaliser(kappa: Array) -> Array:
     is_large = kappa >= _ASYMPTOTIC_FROM
     small, large = jnp.where(is_large, 0.0, kappa), jnp.where(is_large, kappa, _ASYMPTOTIC_FROM)
     by_midpoints = jnp.log(2 * math.pi * jnp.exp(-small[..., None] * _DROPS).mean(axis=-1))
-    return jnp.where(is_large, jnp.log(horner(_ASYMPTOTIC, 1 / large) * jnp.sqrt(2 * math.pi / large)), by_midpoints)
+    return jnp.where(is_large, jnp.log(_asymptotic(1 / large) * jnp.sqrt(2 * math.pi / large)), by_midpoints)
 
 
 def _point(angle: Array) -> tuple[Array, Array]:

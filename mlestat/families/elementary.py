@@ -8,18 +8,18 @@ import math
 import jax.numpy as jnp
 
 from mlestat.numerics.arrays import Array
-from mlestat.numerics.elementwise import horner
+from mlestat.numerics.elementwise import polynomial
 
 _NEAR = 0.1
-_LOG1P = [(-1) ** j / (j + 1) for j in range(19)]
-_EXPM1 = [1 / math.factorial(j + 1) for j in range(12)]
+_log1p_series = polynomial([(-1) ** j / (j + 1) for j in range(19)])
+_expm1_series = polynomial([1 / math.factorial(j + 1) for j in range(12)])
 
 
 def expm1_ratio(x: Array) -> Array:
     """(exp(x) - 1) / x, which is one at zero."""
     near = jnp.abs(x) < _NEAR
     far = jnp.where(near, 1.0, x)
-    return jnp.where(near, horner(_EXPM1, jnp.where(near, x, 0.0)), (jnp.exp(far) - 1) / far)
+    return jnp.where(near, _expm1_series(jnp.where(near, x, 0.0)), (jnp.exp(far) - 1) / far)
 
 
 def scaled_log1p(rate: Array, x: Array) -> Array:
@@ -27,13 +27,13 @@ def scaled_log1p(rate: Array, x: Array) -> Array:
     product = rate * x
     near = jnp.abs(product) < _NEAR
     far = jnp.log1p(jnp.where(near, 0.0, product)) / jnp.where(near, 1.0, rate)
-    return jnp.where(near, x * horner(_LOG1P, jnp.where(near, product, 0.0)), far)
+    return jnp.where(near, x * _log1p_series(jnp.where(near, product, 0.0)), far)
 
 
 def log_one_minus_exp(log_size: Array) -> Array:
     """log(1 - exp(-size)), from the logarithm of the size: the other tail, given a cumulative hazard."""
     small, size = log_size < math.log(_NEAR), jnp.exp(jnp.minimum(log_size, 7.0))
-    near = log_size + jnp.log(horner(_EXPM1, -jnp.where(small, size, 0.0)))
+    near = log_size + jnp.log(_expm1_series(-jnp.where(small, size, 0.0)))
     return jnp.where(small, near, jnp.log1p(-jnp.exp(-jnp.where(small, 1.0, size))))
 
 

@@ -1,9 +1,9 @@
 """Small tools shared by the special functions."""
 
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import jax
@@ -31,6 +31,12 @@ def horner(coefficients: Iterable[float], x: Array) -> Array:
     for coefficient in reversed(rest):
         total = total * x + coefficient
     return total
+
+
+def polynomial(coefficients: Sequence[float]) -> Callable[[Array], Array]:
+    """`horner` as a single step. Differentiated term by term under a guard, it takes half a minute to compile."""
+    slope = cache(lambda: polynomial([power * c for power, c in enumerate(coefficients)][1:] or [0.0]))
+    return with_partials(lambda x: slope()(x))(lambda x: horner(coefficients, x))
 
 
 def with_partials(*partials: Callable[..., Array]) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
