@@ -17,6 +17,7 @@ from mlestat.solver.newton import Evaluation
 from mlestat.solver.objective import Criterion
 
 SOLVED = 2e-6  # a squared distance at which the equations hold, and their second derivatives no longer count
+_UNSEEN = 1e-8  # a rounding error in standard errors, well below the move at which iterating stops
 
 
 class Conditions:
@@ -48,7 +49,7 @@ class Conditions:
                 return total, jacobian
             if self.total.is_affine and weight is not None:
                 error = EPSILON * (np.abs(jacobian) @ np.abs(step)) @ np.abs(weight)
-                if error.max() < 1e-10:
+                if error.max() < _UNSEEN:
                     return total + jacobian @ step, jacobian
         total, jacobian = self.total.first(natural)
         total = total - self.nobs * self.offset
