@@ -233,6 +233,21 @@ def test_other_columns_are_floats_beside_an_index_and_a_mask(pick, count):
     assert_allclose(fit.params, [count[(group == GROUP) & ~HOLE].mean() for group in range(3)], rtol=1e-6)
 
 
+def test_the_same_pandas_index_in_another_order_is_refused():
+    frame = pd.DataFrame({"y": [4.0, 3, 2, 1], "w": [1.0, 1, 1, 7]})
+    ordered, loglik = frame.sort_values("y"), lambda mean, row: -((row["y"] - mean) ** 2) / 2
+    for data, options in [
+        (ordered, {"weights": frame["w"]}),
+        (ordered, {"cov": ml.cluster(frame["w"])}),
+        (ml.design(ordered, y="y"), {"frequencies": frame["w"]}),
+        ({"y": ordered["y"], "x": frame}, {}),
+    ]:
+        with pytest.raises(ml.InputError, match="same pandas index in different orders"):
+            ml.mle(loglik, data, 0.0, **options)
+    for weights in (ordered["w"], pd.Index(ordered["w"]), ordered["w"].set_axis([*"abcd"])):
+        assert_allclose(ml.mle(loglik, ordered, 0.0, weights=weights).params, 1.6)
+
+
 def test_xlogy_takes_an_index_or_an_integer_constant():
     def loglik(p, group):
         return jax.scipy.special.xlogy(group, p[group]) + jax.scipy.special.xlog1py(2, -p[group])

@@ -1,8 +1,9 @@
 """The columns of the user's data, read without copying or changing them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from numbers import Number
 from typing import Any
 
@@ -33,6 +34,7 @@ class Column:
     flaw: str | None = None  # why it cannot be read, where its type does not say
     is_coded: bool = False  # its values are positions among categories
     coding: str = ""  # what the entries of a row stand for, where a table or a formula says so
+    index: Any = None  # that of pandas
     _rescan: Callable[[], np.ndarray] | None = field(default=None, init=False)
 
     @cached_property
@@ -104,14 +106,27 @@ def read_columns(data: Any, may_be_empty: bool = False) -> tuple[Outline, list[C
             )
     if not first.shape[0]:
         raise InputError(f"The data have no rows: column {first.name!r} is empty.")
+    require_aligned(columns)
     return outline, columns
+
+
+def require_aligned(columns: Iterable[Column]) -> None:
+    """Rows are matched by position. With the same labels in two orders, a pandas user would expect otherwise."""
+    for one, other in pairwise(column for column in columns if column.index is not None):
+        if not one.index.equals(other.index) and set(one.index) == set(other.index):
+            raise InputError(
+                f"{other.name!r} and {one.name!r} have the same pandas index in different orders. To match their rows "
+                "by label, put one in the order of the other with reindex. To match them by position, use to_numpy()."
+            )
 
 
 def read_column(name: str, leaf: Any) -> Column:
     table = tables.as_table(leaf)
     if table is None:
         return _read_array(name, leaf)
-    return _read_frame(name, table) if tables.is_frame(table) else _read_series(name, table)
+    column = _read_frame(name, table) if tables.is_frame(table) else _read_series(name, table)
+    column.index = tables.index_of(leaf)
+    return column
 
 
 def _read_series(name: str, series: Any) -> Column:

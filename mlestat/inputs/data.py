@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlestat.errors import InputError
-from mlestat.inputs.columns import Column, read_column, read_columns
+from mlestat.inputs.columns import Column, read_column, read_columns, require_aligned
 from mlestat.inputs.design import Design
 from mlestat.inputs.layout import listing, suggest
 from mlestat.inputs.scans import rows_where
@@ -173,6 +173,8 @@ class Data:
             column = read_column(option, source)
         if column.shape != (self.length,):
             raise InputError(f"{option} needs one value for each of {self.length:,} rows, not shape {column.shape}.")
+        if column.index is not None:
+            require_aligned([*(self.columns if self.design is None else self.design.frame_columns), column])
         return column
 
     def prepare(self, read: Sequence[int], frequencies: Any, weights: Any, missing: str) -> "Data":
@@ -234,8 +236,11 @@ class Data:
 
     def subsample(self, size: int) -> "Data":
         """One row from each of `size` equal stretches, so that neither sorting nor a period biases it."""
-        chosen = (_jittered(size) * (self.rows / size)).astype(np.intp)
-        return replace(self, kept=chosen if self.kept is None else self.kept[chosen])
+        return self.only((_jittered(size) * (self.rows / size)).astype(np.intp))
+
+    def only(self, positions: np.ndarray) -> "Data":
+        """Those among the kept rows."""
+        return replace(self, kept=positions if self.kept is None else self.kept[positions])
 
     def _absent(self, column: Column, missing: str) -> np.ndarray | None:
         """The rows in which a column is NaN, if there are any and they may be dropped."""

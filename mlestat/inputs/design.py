@@ -2,7 +2,7 @@
 
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -135,6 +135,10 @@ class Design(Mapping[str, np.ndarray]):
                     f"{self._formula(key).title} has other terms, levels, centres or knots than in the fit. Code new "
                     "data with the design that was fitted, as in data.apply(frame)."
                 )
+
+    @property
+    def frame_columns(self) -> Iterable[Column]:
+        return self._frame.columns.values()
 
     def find_column(self, name: str, option: str) -> Column:
         """The column of the frame, or the scalar, that an option such as `weights` names."""

@@ -37,6 +37,12 @@ def as_table(data: Any) -> Any:
     return table if isinstance(table, narwhals.DataFrame | narwhals.Series) else None
 
 
+def index_of(data: Any) -> Any:
+    """The index of a pandas frame or series, and None for anything else."""
+    pandas, native = sys.modules.get("pandas"), data.to_native() if hasattr(data, "to_native") else data
+    return native.index if pandas and isinstance(native, pandas.Series | pandas.DataFrame) else None
+
+
 def is_frame(table: Any) -> bool:
     return hasattr(table, "columns")
 
