@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
+from statsmodels.discrete.conditional_models import ConditionalLogit
 
 import mlestat as ml
 
@@ -76,3 +77,14 @@ def test_a_family_pickles_and_refuses_a_seed_for_a_key():
     assert pickle.loads(pickle.dumps(ml.families.gev)) is ml.families.gev
     with pytest.raises(ml.InputError, match="random key"):
         ml.families.poisson.sample(0, {"rate": 1.0}, 3)
+
+
+def test_an_unavailable_choice_may_have_a_utility_of_minus_infinity_before_it_is_scaled():
+    random = np.random.default_rng(0)
+    x, is_open = random.normal(size=(500, 3)), np.c_[np.ones((500, 2), bool), random.random(500) < 0.7]
+    y = np.argmax(np.where(is_open, x + random.gumbel(size=x.shape), -np.inf), axis=1)
+    by_scale = lambda scale, row: jax.nn.log_softmax(jnp.where(row[1], row[0], -jnp.inf) / scale)[row[2]]
+    fit = ml.mle(by_scale, (x, is_open, y), ml.positive(1.0))
+    chosen = (y[:, None] == np.arange(3))[is_open]
+    peer = ConditionalLogit(1.0 * chosen, x[is_open], groups=np.nonzero(is_open)[0]).fit(method="newton")
+    assert_allclose([1 / fit.params, fit.se / fit.params**2], [*peer.params, *peer.bse], rtol=1e-5)

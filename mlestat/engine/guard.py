@@ -55,7 +55,7 @@ def _slope(function: Callable[..., Array], position: int) -> Callable[..., Array
         vary = lambda value: function(*inputs[:position], value, *inputs[position + 1 :])
         result = jax.jvp(vary, (point,), (jnp.ones_like(point),))[1]
         # An infinite value, such as an open-ended cut point, stays where it is.
-        saturated = jnp.isnan(result) & reduce(jnp.logical_or, map(jnp.isinf, inputs))
+        saturated = ~jnp.isfinite(result) & reduce(jnp.logical_or, map(jnp.isinf, inputs))
         return jnp.where(jnp.isinf(point) | saturated, 0.0, result)
 
     return slope
