@@ -186,6 +186,33 @@ def test_a_group_with_no_counts_has_no_maximum(data):
     assert_allclose(np.delete(flat(fit.se), 7), by_statsmodels(rest, np.delete(dummies(rest), 7, 1)).bse, rtol=1e-6)
 
 
+def test_groups_with_no_counts_are_no_clusters_and_identify_nothing(data):
+    empty, region = data["group"] % 6 < 2, data["group"] % 6
+    data = data | {"y": data["y"] * ~empty}
+    fit = ml.mle(poisson, data, START, cov=ml.cluster(region), strict=False)
+    rest = {name: column[~empty] for name, column in data.items()}
+    options = {"cov_type": "cluster", "cov_kwds": {"groups": region[~empty], "use_correction": False}}
+    peer = by_statsmodels(rest, dummies(rest)[:, dummies(rest).any(axis=0)], **options)
+    assert_allclose(fit.se["beta"], peer.bse[-2:] * np.sqrt(4 / 3), rtol=1e-6)
+    assert "4 clusters" in str(fit)
+    data["x"] = np.c_[data["x"][:, 0], data["x"][:, 1] * empty]
+    assert np.isnan(ml.mle(poisson, data, START, strict=False).se["beta"]).tolist() == [False, True]
+
+
+def test_groups_of_very_different_sizes_converge(data):
+    shares = 10.0 ** -(np.arange(GROUPS) % 4 * 5)
+    fit = ml.mle(poisson, data | {"y": data["y"] * shares[data["group"]]}, START)
+    expected = np.bincount(data["group"], np.exp(data["x"] @ fit.params["beta"]))
+    assert_allclose(fit.params["alpha"], np.log(shares * np.bincount(data["group"], data["y"]) / expected), atol=1e-2)
+
+
+def test_a_trend_in_calendar_years_keeps_its_digits(data):
+    year, group = 2015.0 + data["year"] % 5, data["group"]
+    fit = ml.mle(normal, data | {"x": np.c_[year, year**2]}, START | {"sigma": ml.positive(1.0)})
+    centred = sm.OLS(data["y"], np.c_[np.eye(GROUPS)[group], year - 2017, (year - 2017) ** 2]).fit()
+    assert_allclose(fit.se["beta"][1], centred.bse[-1] * np.sqrt(centred.df_resid / ROWS), rtol=1e-6)
+
+
 def test_a_rate_of_zero_is_on_the_boundary(data):
     counts = {"group": data["group"], "y": data["y"] * (data["group"] != 7)}
     loglik = lambda rate, row: row["y"] * jnp.log(rate[row["group"]]) - rate[row["group"]]

@@ -75,6 +75,38 @@ def test_products_keep_the_meaning_of_each_status(without_hessian, data):
     assert_allclose(fit.delta(lambda p: p["beta"][1]).se, held.bse[-1], rtol=1e-6)
 
 
+def test_products_certify_trends_in_calendar_years(without_hessian):
+    unit, year = np.arange(500) % 100, 2015.0 + np.arange(500) // 100
+    y = np.random.default_rng(0).normal(size=500)
+    loglik = lambda p, row: norm.logpdf(row[2], p["level"][row[0]] + p["trend"][row[0]] * row[1], p["sigma"])
+    fit = ml.mle(loglik, (unit, year, y), {"level": np.zeros(100), "trend": np.zeros(100), "sigma": ml.positive(1.0)})
+    assert_allclose(fit.params["trend"], np.polyfit(np.arange(5), y.reshape(5, 100), 1)[0], atol=1e-7)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_dense_hessian_of_a_large_table_is_summed_by_levels(is_streamed):
+    random, players, rows = np.random.default_rng(1), 160, 14_000
+    (home, away), x = random.integers(players, size=(2, rows)), random.normal(size=(rows, 2))
+    data = {"home": home, "away": away, "x": x, "y": 1.0 * (random.logistic(size=rows) < (home - away) / players)}
+    start = {"skill": np.zeros(players), "beta": np.zeros(2)}
+    fit = ml.mle(match, ml.Stream(lambda: [data]) if is_streamed else data, start, fixed=ANCHOR)
+    peer = sm.Logit(data["y"], np.c_[(np.eye(players)[home] - np.eye(players)[away])[:, 1:], x]).fit(disp=0)
+    assert_allclose(np.append(fit.params["skill"][1:], fit.params["beta"]), peer.params, atol=1e-7)
+    assert_allclose(fit.cov[1:, 1:], peer.cov_params(), atol=1e-8)
+
+
+def test_a_wide_design_has_its_maximum_or_its_cause():
+    random = np.random.default_rng(2)
+    x = random.normal(size=(3000, 160))
+    y = 1.0 * (random.logistic(size=3000) < x[:, :20].sum(axis=1) / 4)
+    loglik = lambda beta, row: row[1] * (row[0] @ beta) - jnp.logaddexp(0, row[0] @ beta)
+    fit, peer = ml.mle(loglik, (x, y), np.zeros(160)), sm.Logit(y, x).fit(disp=0)
+    assert_allclose([fit.params, fit.se], [peer.params, peer.bse], atol=1e-8)
+    x[:, 5] = y * (x[:, 5] > 2)
+    separated = ml.mle(loglik, (x, y), np.zeros(160), strict=False)
+    assert (separated.status, separated.culprits) == ("no_maximum", ("theta[5]",))
+
+
 def test_products_leave_a_saddle(without_hessian):
     loglik = lambda p, y: -((p[0] ** 2 - y) ** 2) - jnp.sum(p[1:] ** 2)
     fit = ml.mle(loglik, [3.0, 5.0], np.zeros(70))

@@ -60,7 +60,7 @@ class Blocks(ABC):
         self.data = data
         self._spans = [self._split(region, cost) for region in regions]
         self._mapped = [column for column in regions[0].columns if mapped_file(column)]
-        self._burst = _BURST if cost.read + cost.fixed <= _NARROW and not self._mapped else 1
+        self._burst = _BURST if max(cost.read, cost.fixed**0.5) <= _NARROW and not self._mapped else 1
         self._staged: dict[int, Block] = {}
         self._room = {region.device: self._room_on(region.device) for region in regions}
 
@@ -132,8 +132,10 @@ class _OnCpu(Blocks):
         # Where millions of rows need little work each, handing over short blocks would take most of the time.
         is_light = cost.work < _LIGHT_WORK and data.rows > 2 * _BLOCK_ELEMENTS
         longest_tile, longest = (4 * _TILE_ROWS, _BLOCK_ELEMENTS) if is_light else (_TILE_ROWS, _BLOCK_ROWS)
-        self.tile = _power_of_two(min(_TILE_WORK // cost.work, _BLOCK_ELEMENTS // cost.held), 8, longest_tile)
-        self.tile = max(self.tile, _power_of_two(cost.fixed // cost.held, 8, _BLOCK_ROWS // 4))
+        self.tile = _power_of_two(min(_TILE_WORK // cost.work, _BLOCK_ELEMENTS // cost.held), 1, longest_tile)
+        self.tile = max(self.tile, _power_of_two(cost.fixed // cost.held, 1, _BLOCK_ROWS // 4))
+        if data.length == 1:  # a whole series, say, whose loop XLA compiles best when it is not in a batch
+            self.tile = 1
         # Each column has a price for being handed over, so a table of many gets larger blocks.
         elements = _BLOCK_ELEMENTS * (1 + (len(regions[0].columns) > _MANY_COLUMNS))
         # An odd number of cache lines, or the columns of a transposed piece would evict each other.

@@ -5,7 +5,6 @@ derivative in the element that it reads, so sums over each level's rows give all
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cache, cached_property, partial
 
 import jax
@@ -73,9 +72,7 @@ class Lookups:
 
     def at(self, natural: np.ndarray, rows: np.ndarray | None = None) -> tuple[RowFunction, np.ndarray]:
         """The function with these tables, on all kept rows or some of them, and the point at which to take it."""
-        function, data = self.function, self.function.data
-        if rows is not None:
-            function = function.on(replace(data, kept=rows if data.kept is None else data.kept[rows]))
+        function = self.function if rows is None else self.function.on(self.function.data.only(rows))
         tables = [part for numbers in self._numbers for part in (natural[numbers], numbers.astype(float))]
         return function.variant(_unchanged, *tables), np.append(natural[self.others], np.zeros(len(self.leaves)))
 
@@ -89,6 +86,36 @@ class Lookups:
         if function.program.caution > self.function.program.caution:
             self.function.program = function.program
         return totals, gradient, hessian
+
+    def derivatives(self, natural: np.ndarray, slots: np.ndarray, apart: int | None = None) -> tuple[Array, ...]:
+        """The totals, and the gradient and Hessian with each element at its slot.
+
+        The table of the lookup `apart` is left out. Its first, second and cross derivatives follow, for each element.
+        """
+        size, plain, dense = slots[-1] + 1, self.others.size, slots[self.others]
+        totals, slope, curvature = self.hessian(natural)
+        gradient, hessian = np.zeros(size), np.zeros((size, size))
+        gradient[dense], hessian[np.ix_(dense, dense)] = slope[:plain], curvature[:plain, :plain]
+        count = slots.size - size + (apart is not None)
+        sums, cross = np.zeros((count, slope.size + 1)), np.zeros((count, size))
+        function, point = self.at(natural)
+        for rows, block in _numbered(function.each(_across_shifts, point)):
+            factors = self.factors[rows]
+            places = {i: slots[self.positions[i, rows]] for i in range(len(self.leaves)) if i != apart}
+            for i, own in places.items():
+                summed = level_sums(own, size, factors, block[:, i])
+                gradient += summed[:, -1]
+                hessian[:, dense] += summed[:, :plain]
+                hessian[dense] += summed[:, :plain].T
+                for j, other in places.items():
+                    np.add.at(hessian.ravel(), own * size + other, factors * block[:, i, plain + j])
+            if apart is not None:
+                levels = self.positions[apart, rows] - self._firsts[apart]
+                sums += level_sums(levels, count, factors, block[:, apart])
+                for i, own in places.items():
+                    np.add.at(cross.ravel(), levels * size + own, factors * block[:, i, plain + apart])
+        cross[:, dense] = sums[:, :plain]
+        return totals, gradient, hessian, sums[:, -1], sums[:, plain + (apart or 0)], cross
 
     def hessian_along(self, natural: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """As `kernels.hessian_along`, for directions with a row for every element."""
@@ -105,11 +132,6 @@ class Lookups:
         """Each row's value, its first two derivatives in one lookup, and its absolute value."""
         function, point = self.at(natural, rows)
         return _numbered(function.each(_in_shift(lookup), point))
-
-    def across_shifts(self, natural: np.ndarray) -> Iterator[tuple[slice, Array]]:
-        """For each row and lookup, the second derivatives with all elements and shifts, and then the first one."""
-        function, point = self.at(natural)
-        return _numbered(function.each(_across_shifts, point))
 
 
 def level_sums(levels: np.ndarray, count: int, factors: np.ndarray, block: np.ndarray) -> np.ndarray:
@@ -173,6 +195,7 @@ def _second(rows: kernels.Rows, row: list[Array], point: Array, directions: Arra
 
 
 def _across_shifts(rows: kernels.Rows, point: Array) -> Array:
+    """For each row and lookup, the second derivatives with all elements and shifts, and then the first one."""
     count = len(_shifts(rows.graph))
 
     def of_row(row: list[Array]) -> Array:

@@ -63,10 +63,12 @@ class PartedFunction(RowFunction):
     def anticipate(self, kernel: Callable[..., Any], *arguments: Array) -> None:
         """No block is at hand between passes."""
 
-    def sum(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
+    def over_parts(self, compute: Callable[[RowFunction], Any], name: str, *arguments: Array) -> Any:
         """Every process adds the same numbers in the same order, so all take the same steps."""
-        own = lambda: _add(part.sum(kernel, *arguments) for part in self.parts())
-        return _add(self.data.gather(own, (kernel.__name__, _bits(arguments))))
+        return _add(self.data.gather(lambda: _add(map(compute, self.parts())), (name, _bits(arguments))))
+
+    def sum(self, kernel: Callable[..., Any], *arguments: Array) -> Any:
+        return self.over_parts(lambda part: part.sum(kernel, *arguments), kernel.__name__, *arguments)
 
     def each(self, kernel: Callable[..., Any], *arguments: Array) -> NoReturn:
         self.data.require_in_memory("A result for each row, as from scores, influence or predict,")

@@ -139,7 +139,8 @@ class Program:
         products = coefficients * max((node.size for node in indices), default=0)
         widest = max((max(node.size, node.work // 8) for node in core), default=1)
         work = sum(node.size + node.work for node in core) * passes + read + products
-        return Cost(max(read, self.graph.output.size, 1), read + products + widest * passes, max(work, 1))
+        held, entries = read + products + widest * passes, (coefficients + structure.directions) ** 2
+        return Cost(max(read, self.graph.output.size, 1), held, max(work, 1), entries)
 
     @cached_property
     def is_affine_in_parameters(self) -> bool:

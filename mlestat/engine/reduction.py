@@ -136,7 +136,7 @@ def anywhere(function: Any) -> np.ndarray:
 def _scatter(part: Any) -> Scatter:
     """Sums are taken about the first row, so that a large mean costs no digits and a constant stays exact."""
     data, size = part.data, part.program.graph.output.size
-    first = replace(data, kept=np.zeros(1, int) if data.kept is None else data.kept[:1], frequencies=None, weights=None)
+    first = replace(data.only(np.zeros(1, int)), frequencies=None, weights=None)
     origin = np.array(part.on(first).sum(_moments, anywhere(part), np.zeros(size))[0])
     for _ in range(_MOST_PASSES):
         sums = part.sum(_moments, anywhere(part), origin)

@@ -60,6 +60,10 @@ class RowFunction:
         """The function on each stretch of rows that is in memory at once, with weights of mean one if need be."""
         yield self
 
+    def over_parts(self, compute: Callable[["RowFunction"], Any], name: str, *arguments: Array) -> Any:
+        """A pytree of sums, added over the parts. All processes must come with the same name and arguments."""
+        return compute(self)
+
     def variant(self, transform: Callable[[Graph], Graph], *constants: Array) -> "RowFunction":
         """A function built from this one, on the same blocks. The transform appends the new constants' nodes."""
         variant = self.alongside(self.traced._replace(constants=[*self.traced.constants, *constants]))

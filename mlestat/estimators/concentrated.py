@@ -5,7 +5,7 @@ profile is a Schur complement. In the vector of the other parameters, one held e
 """
 
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,16 @@ from mlestat.engine.rows import RowFunction
 from mlestat.inputs.parameters import Parameters
 from mlestat.inputs.transforms import Interval
 from mlestat.numerics.arrays import Array
-from mlestat.solver.levels import Levels, maximise_each
+from mlestat.numerics.matrices import is_definite
+from mlestat.solver.levels import Levels, are_irregular, diagnose_each, maximise_each
 from mlestat.solver.newton import Evaluation
 from mlestat.solver.objective import Criterion, unit_of
+from mlestat.solver.outcome import Cause
 
 _FEW = 0.15  # the share of the levels below which it pays to pick out their rows
 _CANCELLED = 1e-6  # the share of a curvature that the effects may leave before it is computed with more care
 _ABSORBED = 1e-22
+_MOST_CANCELLED, _WIDE = 128, 200
 
 
 class Best(NamedTuple):
@@ -66,7 +69,7 @@ class Concentrated(Criterion):
 
     def directions(self, best: Best, basis: np.ndarray) -> np.ndarray:
         """Moves of the other parameters, as moves of all elements in which the effects stay at their best."""
-        return self.join(basis, self.scale.expand(best.effects)[1][:, None] * (best.slopes @ basis))
+        return self.join(basis, self.scale.expand(best.effects)[1][:, None] * (_mostly_zero(best.slopes) @ basis))
 
     def evaluate(self, natural: Array) -> Evaluation:
         if (best := self.best(natural)) is not None:
@@ -109,6 +112,19 @@ class Concentrated(Criterion):
             self.effect_unit = unit_of(Evaluation(0, 0, 0, at.magnitude.sum()), self.rows)
         return maximise_each(evaluate, start, at, self.free, self.effect_unit)
 
+    def diagnose(self, best: Best) -> tuple[Best, dict[Cause, np.ndarray], np.ndarray]:
+        """As `diagnose_each`. A level whose terms are tiny beside the others' is solved and judged by its own size."""
+        evaluate = partial(self.by_level, best.natural)
+        causes, signs = diagnose_each(evaluate, best.effects, self.origin, self.free, self.effect_unit)
+        if not causes:
+            return best, causes, signs
+        suspects, at = np.any(list(causes.values()), axis=0), evaluate(best.effects, self.free)
+        units = np.minimum(at.magnitude, self.effect_unit)
+        effects = maximise_each(evaluate, best.effects, at, suspects, units)[0]
+        cleared = suspects & ~are_irregular(evaluate, effects, evaluate(effects, suspects), suspects, units)
+        best = self._complete(best.natural, np.where(cleared, effects, best.effects)) if cleared.any() else best
+        return best, {cause: own & ~cleared for cause, own in causes.items()}, signs * ~cleared
+
     def by_level(self, natural: np.ndarray, effects: np.ndarray, wanted: np.ndarray) -> Levels:
         whole, levels, factors = self.whole(natural, effects), self.levels, self.lookups.factors
         rows = np.flatnonzero(wanted[levels]) if wanted.mean() < _FEW else None
@@ -129,7 +145,8 @@ class Concentrated(Criterion):
         return Levels(value, first * slope, -second * slope * slope - first * bend, magnitude)
 
     def _complete(self, natural: np.ndarray, effects: np.ndarray) -> Best:
-        (value, magnitude), gradient, hessian, first, second, cross = self._derivatives(self.whole(natural, effects))
+        sums = self.lookups.derivatives(self.whole(natural, effects), self._slots, self.lookup)
+        (value, magnitude), gradient, hessian, first, second, cross = sums
         _, slope, bend = self.scale.expand(effects)
         bending = np.where(self.free, first * bend, 0.0)
         curvature = -second * slope * slope - bending
@@ -139,35 +156,33 @@ class Concentrated(Criterion):
         slopes = cross * variances[:, None]
         # What is left of the effects' own gradient enters through one more Newton step.
         value, gradient = value + first**2 @ variances / 2, gradient + first @ slopes
-        evaluation = Evaluation(value, gradient, hessian + cross.T @ slopes, magnitude)
+        evaluation = Evaluation(value, gradient, hessian + _mostly_zero(cross).T @ slopes, magnitude)
         gross = np.where(self._moving, np.abs(hessian.diagonal()), 0.0)
         best = Best(natural, effects, variances, slopes, bending, evaluation, gross)
-        if (np.abs(evaluation.hessian.diagonal()) < _CANCELLED * gross).any() and natural.size <= 100:
-            hessian = self.hessian_along(best, np.eye(natural.size))
-            left = np.abs(hessian.diagonal()) >= _ABSORBED * gross  # the rest is rounding, which must steer no step
-            evaluation = evaluation._replace(gradient=gradient * left, hessian=hessian * left * left[:, None])
+        return self._with_lost_digits(best) if evaluation.is_finite else best
+
+    def _with_lost_digits(self, best: Best) -> Best:
+        """Along directions in which the effects absorb nearly all curvature, the rest is taken again row by row."""
+        (_, gradient, hessian, _), curved = best.evaluation, best.gross > 0
+        scale = np.sqrt(best.gross[curved])
+        scaled = hessian[np.ix_(curved, curved)] / -scale / scale[:, None]
+        if is_definite(scaled - _CANCELLED * np.eye(scale.size)):
+            return best
+        eigenvalues, vectors = np.linalg.eigh(scaled)
+        if not (count := min(np.count_nonzero(np.abs(eigenvalues) < _CANCELLED), _MOST_CANCELLED)):
+            return best
+        moves, duals = np.zeros((2, curved.size, max(1 << int(count - 1).bit_length(), 4)))  # few shapes to compile
+        flattest = vectors[:, np.argsort(np.abs(eigenvalues))[:count]]
+        moves[curved, :count], duals[curved, :count] = flattest / scale[:, None], flattest * scale[:, None]
+        hessian = (hessian + hessian.T) / 2  # or its rounding errors would be mended in neither triangle
+        hessian = hessian + duals @ (self.hessian_along(best, moves) - moves.T @ hessian @ moves) @ duals.T
+        left = np.abs(hessian.diagonal()) >= _ABSORBED * best.gross  # the rest is rounding, which must steer no step
+        evaluation = best.evaluation._replace(gradient=gradient * left, hessian=hessian * left * left[:, None])
         return best._replace(evaluation=evaluation)
 
-    def _derivatives(self, whole: np.ndarray) -> tuple[Array, ...]:
-        """The totals, gradient and Hessian in the others; then the effects' first, second and cross derivatives."""
-        lookups, size, count = self.lookups, self.kept.size, self.free.size
-        plain, slots = lookups.others.size, self._slots[lookups.others]
-        totals, slope, curvature = lookups.hessian(whole)
-        gradient, hessian, cross = np.zeros(size), np.zeros((size, size)), np.zeros((count, size))
-        gradient[slots], hessian[np.ix_(slots, slots)] = slope[:plain], curvature[:plain, :plain]
-        sums = np.zeros((count, slope.size + 1))
-        further = [i for i in range(len(lookups.leaves)) if i != self.lookup]
-        for rows, block in lookups.across_shifts(whole):
-            levels, factors = self.levels[rows], lookups.factors[rows]
-            sums += level_sums(levels, count, factors, block[:, self.lookup])
-            places = {i: self._slots[lookups.positions[i, rows]] for i in further}
-            for i, own in places.items():
-                summed = level_sums(own, size, factors, block[:, i])
-                gradient += summed[:, -1]
-                hessian[:, slots] += summed[:, :plain]
-                hessian[slots] += summed[:, :plain].T
-                np.add.at(cross.ravel(), levels * size + own, factors * block[:, i, plain + self.lookup])
-                for j, other in places.items():
-                    np.add.at(hessian.ravel(), own * size + other, factors * block[:, i, plain + j])
-        cross[:, slots] = sums[:, :plain]
-        return totals, gradient, hessian, sums[:, -1], sums[:, plain + self.lookup], cross
+
+def _mostly_zero(matrix: np.ndarray) -> Any:
+    """With a second table, each effect meets few of the other parameters."""
+    from scipy.sparse import csr_array
+
+    return csr_array(matrix) if matrix.shape[1] > _WIDE and np.count_nonzero(matrix) < matrix.size / 30 else matrix

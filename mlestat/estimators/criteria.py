@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from mlestat.engine import kernels
 from mlestat.engine.barrier import with_barrier
 from mlestat.engine.centring import cancels, centred, without_lost
+from mlestat.engine.lookups import Lookups, find_tables
 from mlestat.engine.rows import RowFunction
 from mlestat.numerics.arrays import Array
 from mlestat.solver.newton import Evaluation
 from mlestat.solver.objective import Criterion
 
 _FEWEST_POINTS, _WORTH_COMPILING = 8, 100_000  # to evaluate in one pass; the second is points times rows
+_WORTH_LOOKING_UP = 2_000_000  # rows times parameters
 
 
 @dataclass
@@ -24,7 +27,20 @@ class RowSum(Criterion):
         self.rows = self.function.data.nobs
         self.has_flat_cost = self.function.data.is_streamed or self.function.is_small
 
+    @cached_property
+    def _sums_by_level(self) -> bool:
+        """Otherwise each row would be differentiated in every element of the tables that it reads."""
+        data, program = self.function.data, self.function.program
+        if data.is_traced:
+            return False
+        rows = data.rows if data.is_part or data.is_streamed or data.is_joint else data.length
+        return rows * program.cost.read > _WORTH_LOOKING_UP and bool(find_tables(program.graph))
+
     def evaluate(self, natural: Array) -> Evaluation:
+        if self._sums_by_level:
+            by_level = lambda part: Lookups(part).derivatives(natural, np.arange(natural.size))[:3]
+            (value, magnitude), gradient, hessian = self.function.over_parts(by_level, "levels", natural)
+            return Evaluation(value, gradient, hessian, magnitude)
         (value, magnitude), gradient, hessian, sizes = self.function.derivatives(kernels.hessian, natural)
         if self.function.data.is_traced:
             hessian = without_lost(hessian, sizes)

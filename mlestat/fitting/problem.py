@@ -194,7 +194,7 @@ class Solution:
 
     @property
     def basis(self) -> Array:
-        return self.problem.parameters.jacobian(self.outcome.point) @ self.outcome.root
+        return self.problem.parameters.push(self.outcome.point, self.outcome.root)
 
     def loglik(self) -> Array | None:
         return self.problem.loglik(self.natural, self.outcome.value)

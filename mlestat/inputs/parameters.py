@@ -17,6 +17,8 @@ from mlestat.inputs.transforms import Coupled, Interval
 from mlestat.inputs.trees import flatten
 from mlestat.numerics.arrays import EPSILON, Array, namespace, under_transformation
 
+_MANY = 300  # coordinates, beyond which a sparse Jacobian is quicker
+
 
 class _Group(NamedTuple):
     """Elements that one constraint ties together."""
@@ -164,6 +166,12 @@ class Parameters:
         """The derivative of each element by each coordinate."""
         return np.eye(self.size) if self._is_identity else self.derivatives(free, np.zeros(self.values.size))[0]
 
+    def push(self, free: Array, moves: Array) -> Array:
+        """Moves of the coordinates, in columns, as moves of the elements."""
+        if self.size > _MANY and namespace(free, moves) is np:
+            return self.sparse_derivatives(free, np.zeros(self.values.size))[0] @ moves
+        return self.jacobian(free) @ moves
+
     def derivatives(self, free: Array, gradient: Array) -> tuple[Array, Array]:
         """The Jacobian, and what the bending of the coordinates adds to a Hessian with this natural gradient."""
         xp = namespace(free, gradient)
@@ -193,6 +201,9 @@ class Parameters:
         if self._is_identity:
             return gradient, hessian
         xp = namespace(free, gradient)
+        if xp is np and not self._groups:  # the Jacobian is diagonal
+            (_, slope, bend), own = self._interval.expand(free), gradient[self._lone]
+            return own * slope, hessian[self._lone][:, self._lone] * slope * slope[:, None] + np.diag(own * bend)
         if self.held.any():  # a derivative may be infinite at a value that is held on an edge
             gradient, hessian = xp.where(self.held, 0, gradient), xp.where(self.held | self.held[:, None], 0, hessian)
         jacobian, curvature = self.derivatives(free, gradient)

@@ -1,5 +1,6 @@
 """Drives Newton's method from the host, starting on a subsample where there are many rows."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from mlestat.solver.objective import Evaluator, Objective
 WELL_CONDITIONED = 1e-8  # above this scaled eigenvalue, a plain Hessian gives standard errors to seven digits
 _ROUGH = Strategy(tolerance=0.5, boldness=0.2, patience=300)  # a subsample's maximum is many errors off anyway
 _MOST_GRADIENT_STEPS = 15
+_MANY = 60  # parameters
 _CLOSE = 5e-7  # the relative change that one more pass over many rows could make to the curvature
 
 
@@ -45,15 +47,16 @@ def climb(
     unit: float,
     first: Evaluation | None = None,
     drift: float = np.inf,
+    aim: Callable[[State], State] = lambda state: state,
 ) -> Ascent | None:
-    """Newton's method to its end, or None if the criterion is not finite at the start."""
+    """Newton's method to its end, or None if the criterion is not finite at the start. `aim` may move each trial."""
     first = evaluate(start) if first is None else first
     if not first.is_finite:
         return None
     state = newton.init(start, first, strategy, unit, drift)
     trail, last_wall, least = [_footprint(state)], -np.inf, state.curvature.eigenvalues[0]
     while state.running:
-        evaluation = evaluate(state.trial)
+        evaluation = evaluate((state := aim(state)).trial)
         if not abs(evaluation.value) < np.inf:
             last_wall = state.iterations
         state = newton.step(state, evaluation, strategy)
@@ -67,6 +70,15 @@ def climb(
 def _footprint(state: State) -> Footprint:
     sharpness = np.abs(state.evaluation.hessian.diagonal()).max()
     return Footprint(state.point, state.evaluation.value, state.decrement, sharpness)
+
+
+def with_gradient_steps(objective: Objective, state: State) -> State:
+    """With many parameters a Hessian costs dozens of gradients, so those go on from where Newton's step ends."""
+    is_worthwhile = state.point.size >= _MANY and not objective.criterion.has_flat_cost
+    if not (is_worthwhile and state.undamped and state.curvature.is_definite and state.decrement > state.unit):
+        return state
+    point, _ = _follow_gradients(objective, state.point, state.curvature.root, 1e-9 * state.unit, 1.0)
+    return state if np.array_equal(point, state.point) else state._replace(trial=point)
 
 
 def climb_from_subsample(objective: Objective, start: Array, strategy: Strategy) -> Ascent | None:
@@ -154,6 +166,6 @@ def _follow_gradients(
 
 def bfgs_update(inverse: Array, move: Array, fall: Array) -> Array:
     """The inverse curvature that also explains the fall of the gradient over the last move."""
-    product = move @ fall
-    projector = np.eye(move.size) - move[:, None] * fall / product
-    return choose(product > 0, projector @ inverse @ projector.T + move[:, None] * move / product, inverse)
+    product, image = move @ fall, inverse @ fall
+    half = move[:, None] * (move * (1 + fall @ image / product) / 2 - image) / product
+    return choose(product > 0, inverse + half + half.T, inverse)

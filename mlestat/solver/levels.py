@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlestat.numerics.arrays import Array
 from mlestat.solver.outcome import Cause
 
 _PATIENCE = 100
@@ -29,7 +30,7 @@ Evaluator = Callable[[np.ndarray, np.ndarray], Levels]  # at a point, for the le
 
 
 def maximise_each(
-    evaluate: Evaluator, point: np.ndarray, at: Levels, free: np.ndarray, unit: float
+    evaluate: Evaluator, point: np.ndarray, at: Levels, free: np.ndarray, unit: Array
 ) -> tuple[np.ndarray, np.ndarray]:
     """The maxima, or points so far out that nothing is left to gain; and the levels that reached neither."""
     radius, boost, before = np.full(point.size, np.inf), np.ones(point.size), np.zeros(point.size)
@@ -56,7 +57,7 @@ def maximise_each(
     return point, free & ~(at.is_finite & (decrement < 1e-7))
 
 
-def _newton_step(at: Levels, point: np.ndarray, unit: float) -> np.ndarray:
+def _newton_step(at: Levels, point: np.ndarray, unit: Array) -> np.ndarray:
     """Uphill whatever the sign of the curvature; and of some length off a minimum, or along a straight line."""
     step = np.where(
         (at.slope == 0) & (at.curvature < 0), np.sqrt(unit / -at.curvature), at.slope / np.abs(at.curvature)
@@ -65,22 +66,13 @@ def _newton_step(at: Levels, point: np.ndarray, unit: float) -> np.ndarray:
 
 
 def diagnose_each(
-    evaluate: Evaluator, point: np.ndarray, origin: np.ndarray, free: np.ndarray, unit: float
+    evaluate: Evaluator, point: np.ndarray, origin: np.ndarray, free: np.ndarray, unit: Array
 ) -> tuple[dict[Cause, np.ndarray], np.ndarray]:
     """The levels that are not at a regular maximum, by cause; and the sign in which each runaway is going."""
-    at, suspects = evaluate(point, free), free
-
-    def drops(move: np.ndarray) -> np.ndarray:
-        return at.value - np.array([evaluate(point + side * move, suspects).value for side in (-1, 1)])
-
-    for size in (1e-4, 1e-8):  # the second is for a maximum that lies just inside a constraint
-        wanted = size * unit + 1e-12 * at.magnitude
-        if suspects.any():
-            move = np.nan_to_num(np.sqrt(2 * wanted / at.curvature), posinf=0.0)
-            suspects = suspects & ~(np.abs(drops(move) / wanted - 1) < 0.5).all(axis=0)
-    if not suspects.any():
+    at = evaluate(point, free)
+    if not (suspects := are_irregular(evaluate, point, at, free, unit)).any():
         return {}, np.zeros(point.size)
-    far = drops(np.maximum(np.maximum(np.abs(point), np.abs(point - origin)), 1.0))
+    far = _drops(evaluate, point, at, suspects, np.maximum(np.maximum(np.abs(point), np.abs(point - origin)), 1.0))
     tolerance = 1e-9 * unit + 1e-12 * at.magnitude
     level, lower = np.abs(far) < tolerance, far > tolerance
     # Far beyond a limit the function may overflow, and the path that led there must then speak for it.
@@ -89,3 +81,17 @@ def diagnose_each(
     flat, running = suspects & level.all(axis=0), suspects & limit.any(axis=0)
     causes = {Cause.RIDGE: flat, Cause.RUNAWAY: running, Cause.UNKNOWN: suspects & ~flat & ~running}
     return causes, running * np.where(limit[0], -1.0, 1.0)
+
+
+def are_irregular(evaluate: Evaluator, point: np.ndarray, at: Levels, suspects: np.ndarray, unit: Array) -> np.ndarray:
+    """Which of the suspects do not fall to each side as their curvature predicts."""
+    for size in (1e-4, 1e-8):  # the second is for a maximum that lies just inside a constraint
+        wanted = size * unit + 1e-12 * at.magnitude
+        if suspects.any():
+            move = np.nan_to_num(np.sqrt(2 * wanted / at.curvature), posinf=0.0)
+            suspects = suspects & ~(np.abs(_drops(evaluate, point, at, suspects, move) / wanted - 1) < 0.5).all(axis=0)
+    return suspects
+
+
+def _drops(evaluate: Evaluator, point: np.ndarray, at: Levels, wanted: np.ndarray, move: np.ndarray) -> np.ndarray:
+    return at.value - np.array([evaluate(point + side * move, wanted).value for side in (-1, 1)])

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mlestat.numerics.arrays import Array, branch, choose, dot, namespace, repeat
+from mlestat.numerics.matrices import inverse_root
 
 _FLAT = 1e-14  # an eigenvalue of the scaled curvature that rounding could have produced
 _DAMPINGS = 2.0 ** np.arange(-50.0, 1.0, 0.5)[:, None]
+_LARGE, _PROBES = 150, 64
 STEADY = 0.4  # along a path to infinity, a Newton step changes the curvature by a factor of e or more
 
 
@@ -51,6 +53,13 @@ class Curvature(NamedTuple):
     def drift(self, hessian: Array) -> Array:
         """The relative change from this curvature to another, as a matrix."""
         return self.root.T @ hessian @ self.root + namespace(hessian).eye(len(hessian))
+
+    def drift_size(self, hessian: Array) -> Array:
+        """The norm of `drift`. That of a large matrix is told well enough by its products with some random signs."""
+        if len(hessian) <= _LARGE:
+            return _norm(self.drift(hessian).ravel())
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(hessian), _PROBES)) / _PROBES**0.5
+        return _norm((self.root.T @ (hessian @ (self.root @ signs)) + signs).ravel())
 
 
 class State(NamedTuple):
@@ -105,11 +114,22 @@ def eliminate(hessian: Array) -> Curvature:
     return Curvature(root / scale[:, None], xp.minimum(pivots.min(), 1 / xp.sum(root**2))[None])
 
 
+def _curvature(hessian: Array, strategy: Strategy) -> Curvature:
+    if strategy.frugal:
+        return eliminate(hessian)
+    if len(hessian) > _LARGE and namespace(hessian) is np:  # Cholesky's method is much quicker than eigenvectors
+        scale = _scale_of(hessian)
+        root = inverse_root(hessian / -scale / scale[:, None])
+        if (least := 1 / np.sum(root**2)) > 1e-6:  # a lower bound on the eigenvalues
+            return Curvature(root / scale[:, None], np.array([least]))
+    return decompose(hessian)
+
+
 def init(point: Array, evaluation: Evaluation, strategy: Strategy, unit: Array, drift: Array = np.inf) -> State:
     """`drift` bounds the change of curvature that is still to come, if a previous stage has measured it."""
     xp = namespace(point, evaluation.hessian)
     no, zero = xp.asarray(False)[()], xp.asarray(0.0)[()]
-    curvature = (eliminate if strategy.frugal else decompose)(evaluation.hessian)
+    curvature = _curvature(evaluation.hessian, strategy)
     reach = strategy.boldness * xp.sqrt(xp.minimum(_decrement(evaluation, curvature), evaluation.magnitude))
     radius = xp.where(curvature.is_definite, np.inf, xp.maximum(strategy.radius * xp.sqrt(unit), reach))[()]
     blank = State(
@@ -132,9 +152,9 @@ def step(state: State, evaluation: Evaluation, strategy: Strategy) -> State:
     length = _norm(move * state.scale)
 
     def accept() -> State:
-        curvature = (eliminate if strategy.frugal else decompose)(evaluation.hessian)
+        curvature = _curvature(evaluation.hessian, strategy)
         new = _arrive(state, state.trial, evaluation, curvature, strategy)
-        drift = _norm(state.curvature.drift(evaluation.hessian).ravel())
+        drift = state.curvature.drift_size(evaluation.hessian)
         steady = state.undamped & (drift < STEADY)
         to_come = drift * xp.sqrt(new.decrement / xp.maximum(state.decrement, 1e-300))
         # The radius is kept in terms of the step just taken, whatever has happened to the scale.

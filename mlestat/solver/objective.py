@@ -18,7 +18,7 @@ class Criterion(ABC):
 
     name = "log-likelihood"
     rows: Array = 1
-    has_flat_cost = False  # whether a pass costs about the same with any derivatives
+    has_flat_cost = True  # whether a pass costs about the same with any derivatives
     unit: float | None = None  # a change that matters, where that is known and need not be judged from the values
 
     @abstractmethod
@@ -77,7 +77,7 @@ class Objective:
     def along(self, point: Array, basis: Array) -> Evaluation:
         """The derivatives along the columns of `basis`, accurate even where `evaluate` is near singular."""
         natural, count = self.parameters.natural(point), basis.shape[1]
-        directions = self.parameters.jacobian(point) @ basis
+        directions = self.parameters.push(point, basis)
         square = np.zeros((natural.size, natural.size))  # one shape, so one compilation
         square[:, :count] = directions
         value, gradient, hessian, magnitude = self.criterion.along(natural, square)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from mlestat.numerics.matrices import askew
 from mlestat.solver import newton
-from mlestat.solver.ascent import Ascent, climb, climb_from_subsample
+from mlestat.solver.ascent import Ascent, climb, climb_from_subsample, with_gradient_steps
 from mlestat.solver.diagnosis import diagnose
 from mlestat.solver.newton import Evaluation, Strategy
 from mlestat.solver.objective import Objective
@@ -37,7 +38,7 @@ def maximise(objective: Objective, start: np.ndarray) -> Outcome | None:
             return None
         start, first = repaired
         unit = objective.unit(first)
-        ascent = climb(objective.evaluate, start, Strategy(), unit, first)
+        ascent = climb(objective.evaluate, start, Strategy(), unit, first, aim=partial(with_gradient_steps, objective))
         assert ascent is not None
         outcome = _settle(objective, ascent)
         for strategy in _RETRIES:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mlestat.numerics.matrices import is_definite
 from mlestat.solver import newton
 from mlestat.solver.ascent import climb
 from mlestat.solver.newton import Strategy
@@ -21,7 +22,9 @@ def find_ridge(objective: Objective, start: np.ndarray, curvatures: np.ndarray) 
         return None
     scale = np.sqrt(curvatures @ parameters.jacobian(start) ** 2)
     scale = np.where(scale > 0, scale, 1.0)
-    eigenvalues, vectors = np.linalg.eigh(first.hessian / scale / scale[:, None])
+    if is_definite((scaled := first.hessian / -scale / scale[:, None]) - _SUSPECT * np.eye(start.size)):
+        return None
+    eigenvalues, vectors = np.linalg.eigh(scaled)
     flat = vectors[:, np.abs(eigenvalues) < _SUSPECT]
     if flat.shape[1] in (0, start.size):
         return None

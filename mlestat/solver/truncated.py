@@ -141,9 +141,11 @@ def _certify(
         return Cause.RIDGE if np.isfinite(curvature) else Cause.UNKNOWN, _largest(direction, 1e-3)
     if not converged:
         return Cause.UNKNOWN, _largest(solution, 0.1)
-    for size in np.sqrt(unit) * np.array([1e-4, 1e-7]):  # in standard errors, over which all must be quadratic
+    # Each slope must be linear over one of these moves. The last is for near collinearity, which lengthens them all.
+    gaps = np.full(right.size, np.inf)
+    for size in np.sqrt(unit) * np.array([1e-4, 1e-7, 1e-5 * (right @ right) / (right @ solution)]):
         slopes = [place.evaluate(side * size * solution / place.scale).gradient - at.gradient for side in (1, -1)]
-        gaps = np.abs(np.array(slopes) / place.scale / size + [right, -right]).max(axis=0)
+        gaps = np.fmin(gaps, np.abs(np.array(slopes) / place.scale / size + [right, -right]).max(axis=0))
         if (gaps < 0.1).all():
             return Cause.REGULAR, np.zeros(right.size)
     return Cause.UNKNOWN, 1.0 * ~(gaps < 0.1)
