@@ -20,7 +20,7 @@ TORCH = {"PyTorch IRLS": tools.by_torch_irls}
 def likelihood(title, name, rows, columns, peers, target, arrange=lambda data: data, **options):
     simulate = lambda random: arrange(tools.find_model(name).simulate(random, rows, columns))
     bound = {tool: partial(make, name, columns) for tool, make in {"mlestat": tools.by_mlestat, **peers}.items()}
-    return Case(f"{title}, {rows:,} rows", simulate, bound, target, **options)
+    return Case(f"{title}, {rows:,} rows" if rows > 1 else title, simulate, bound, target, **options)
 
 
 def sorted_column_major(data):
@@ -45,6 +45,9 @@ CASES = {
     "conditional": likelihood("Conditional logit, 12 parameters", "conditional", 10**5, 12, JAX_PEERS, 5),
     "mixture": likelihood("Normal mixture, 5 parameters", "mixture", 10**6, 0, JAX_PEERS, 2),
     "curve": likelihood("Nonlinear curve, 5 parameters", "curve", 10**6, 0, JAX_PEERS, 2),
+    "logit-wide": likelihood("Logit, 300 columns", "logit", 20_000, 300, GLM_PEERS, 2),
+    "items": likelihood("Item response by quadrature, 40 parameters", "items", 4000, 20, JAX_PEERS, 2),
+    "garch": likelihood("GARCH, 4 parameters, 5,000 periods", "garch", 1, 5000, JAX_PEERS, 2),
     "gpu-logit": likelihood("Logit, 50 columns, on the card", "logit", 10**7, 50, TORCH, 2.5, **ON_CARD),
     "gpu-upload": likelihood("Logit, 50 columns, from NumPy", "logit", 10**7, 50, TORCH, 2.5, device="gpu"),
     "gpu-zinb": likelihood(

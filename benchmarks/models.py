@@ -131,6 +131,34 @@ def simulate_curve(random, rows, _):
     return {"x": x, "y": 0.5 + 3 / (1 + np.exp(-1.7 * (x - 1))) + 0.6 * random.standard_normal(rows)}
 
 
+def garch(p, row):
+    def step(variance, y):
+        shock = y - p["mean"]
+        following = jnp.exp(p["log_base"]) + jnp.exp(p["log_news"]) * shock**2 + jax.nn.sigmoid(p["memory"]) * variance
+        return following, stats.norm.logpdf(shock, 0, jnp.sqrt(variance))
+
+    return jax.lax.scan(step, jnp.var(row["y"]), row["y"])[1].sum()
+
+
+def simulate_garch(random, rows, periods):
+    y, variance = random.standard_normal((rows, periods)), 1.0
+    for period in y.T:
+        period *= np.sqrt(variance)
+        variance = 0.05 + 0.1 * period**2 + 0.85 * variance
+    return {"y": y}
+
+
+def item_response(p, row):
+    abilities, weights = np.polynomial.hermite_e.hermegauss(21)
+    chances = jax.nn.log_sigmoid((2 * row["y"] - 1) * (p["slope"] * abilities[:, None] + p["ease"]))
+    return logsumexp(chances.sum(axis=1) + np.log(weights / weights.sum()))
+
+
+def simulate_item_response(random, rows, items):
+    scores = random.standard_normal((rows, 1)) * random.uniform(0.5, 2, items) + random.standard_normal(items)
+    return {"y": 1.0 * (random.logistic(size=scores.shape) < scores)}
+
+
 MODELS = {
     "logit": Model(logit, coefficients, simulate_logit),
     "probit": Model(probit, coefficients, simulate_logit),
@@ -146,4 +174,6 @@ MODELS = {
     "curve": Model(
         curve, lambda _: {"floor": 0.0, "log_sigma": 0.0, "middle": 0.0, "rise": 1.0, "slope": 1.0}, simulate_curve
     ),
+    "garch": Model(garch, lambda _: {"log_base": -2.0, "log_news": -2.0, "mean": 0.0, "memory": 1.0}, simulate_garch),
+    "items": Model(item_response, lambda d: {"ease": np.zeros(d), "slope": np.ones(d)}, simulate_item_response),
 }

@@ -319,6 +319,14 @@ def test_narrow_types_are_widened():
     assert_allclose(engine(loglik, data, 1.0).derivatives()[0], expected.sum(), rtol=1e-14)
 
 
+@pytest.mark.parametrize("shape", [(1, 20_000), (3, 20_000), (1400, 2000)])
+def test_rows_that_hold_a_whole_series(shape):
+    y = np.random.default_rng(0).normal(1, 2, shape)
+    fit = ml.mle(lambda p, y: jax.scipy.stats.norm.logpdf(y, *p).sum(), y, (0.0, ml.positive(1.0)))
+    assert_allclose(fit.params, [y.mean(), y.std()], rtol=1e-9)
+    assert_allclose(fit.se, y.std() / np.sqrt([y.size, 2 * y.size]), rtol=1e-6)
+
+
 @pytest.mark.parametrize("arrangement", ["shuffled", "sorted", "rare category"])
 def test_the_subsample_start_changes_nothing(arrangement):
     x, y = simulate_logit(120_000)

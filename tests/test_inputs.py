@@ -397,6 +397,7 @@ BAD_FUNCTIONS = {
     "selects with a mask": lambda p, row: p["b"][row["x"] > 0].sum(),
     "store it as integers": lambda p, row: p["b"][row["y"]],
     "in the wrong place": lambda row, p: row["x"] @ p["b"],
+    "several columns as a vector": lambda p, row: row[["y", "g"]] @ p["b"],
     "Did you mean 0": lambda p, row: row["0"],
     "not row.age": lambda p, row: row.y,
     "called with two arguments": lambda p: p["b"][0],

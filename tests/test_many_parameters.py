@@ -95,7 +95,8 @@ def test_a_dense_hessian_of_a_large_table_is_summed_by_levels(is_streamed):
     assert_allclose(fit.cov[1:, 1:], peer.cov_params(), atol=1e-8)
 
 
-def test_a_wide_design_has_its_maximum_or_its_cause():
+def test_a_wide_design_has_its_maximum_or_its_cause(monkeypatch):
+    monkeypatch.setattr("mlestat.engine.rows._LONG_WORK", 0)  # so that gradients take the place of Hessians
     random = np.random.default_rng(2)
     x = random.normal(size=(3000, 160))
     y = 1.0 * (random.logistic(size=3000) < x[:, :20].sum(axis=1) / 4)

@@ -133,7 +133,7 @@ class _OnCpu(Blocks):
         is_light = cost.work < _LIGHT_WORK and data.rows > 2 * _BLOCK_ELEMENTS
         longest_tile, longest = (4 * _TILE_ROWS, _BLOCK_ELEMENTS) if is_light else (_TILE_ROWS, _BLOCK_ROWS)
         self.tile = _power_of_two(min(_TILE_WORK // cost.work, _BLOCK_ELEMENTS // cost.held), 1, longest_tile)
-        self.tile = max(self.tile, _power_of_two(cost.fixed // cost.held, 1, _BLOCK_ROWS // 4))
+        self.tile = max(self.tile, _power_of_two(min(cost.fixed // cost.held, data.length), 1, _BLOCK_ROWS // 4))
         if data.length == 1:  # a whole series, say, whose loop XLA compiles best when it is not in a batch
             self.tile = 1
         # Each column has a price for being handed over, so a table of many gets larger blocks.

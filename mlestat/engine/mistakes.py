@@ -44,6 +44,7 @@ _BY_TEXT = {
     "Integers cannot be raised to negative powers": "Write 1.0 * column first.",
     "not does not accept dtype float": "~ needs a boolean column. For one of zeros and ones, write column == 0.",
     "'dict' object has no attribute": 'Parameters and rows are dicts: write row["age"], not row.age.',
+    "unhashable type: 'list'": 'For several columns as a vector, write jnp.array([row["a"], row["b"]]).',
     "positional argument": "It is called with two arguments: the parameters and one row.",
 }
 

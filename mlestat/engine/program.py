@@ -23,6 +23,7 @@ from mlestat.engine.tile import FORWARD, MIXED, REVERSE, Mode, Rows
 from mlestat.errors import InputError
 from mlestat.numerics import jaxprs
 from mlestat.numerics.arrays import Array
+from mlestat.numerics.limits import MOST_DENSE
 
 _programs: "Memo[Program]" = Memo()
 COMPILER_OPTIONS = {
@@ -139,7 +140,7 @@ class Program:
         products = coefficients * max((node.size for node in indices), default=0)
         widest = max((max(node.size, node.work // 8) for node in core), default=1)
         work = sum(node.size + node.work for node in core) * passes + read + products
-        held, entries = read + products + widest * passes, (coefficients + structure.directions) ** 2
+        held, entries = read + products + widest * passes, min(coefficients + structure.directions, MOST_DENSE) ** 2
         return Cost(max(read, self.graph.output.size, 1), held, max(work, 1), entries)
 
     @cached_property

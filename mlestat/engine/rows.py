@@ -24,7 +24,9 @@ from mlestat.numerics.jaxprs import raw_bits
 
 _SUBSAMPLE_SHARE, _LARGEST_SUBSAMPLE = 8, 1 << 17
 _ROWS_PER_PARAMETER = 60
-_SMALL_WORK = 300_000
+_HEAVY_ROW = 20_000  # operations; such a row holds a whole panel or integral, and tells as much as many others
+_SMALL_WORK, _LONG_WORK = 300_000, 100_000_000
+_MANY_ENTRIES = 40
 _OVERFLOWING = 1e100
 
 
@@ -100,6 +102,8 @@ class RowFunction:
     def subsample(self) -> "RowFunction | None":
         """The function on rows spread over all the data, if there are enough for that to pay."""
         least = max(_ROWS_PER_PARAMETER * sum(leaf.size for leaf in self.program.graph.leaves), 1000)
+        if self.program.cost.work > _HEAVY_ROW and self.program.graph.output.size == 1:
+            least //= 6
         size = min(self.data.rows // _SUBSAMPLE_SHARE, max(_LARGEST_SUBSAMPLE, 10 * least))
         return self.sample(size) if size >= least and not self._is_quick else None
 
@@ -111,6 +115,12 @@ class RowFunction:
     def is_small(self) -> bool:
         """Whether a pass with all derivatives costs less than it would to compile a cheaper one."""
         return self.data.is_traced or self.data.length * self.program.cost.work < _SMALL_WORK
+
+    @property
+    def has_dear_hessian(self) -> bool:
+        """Whether it takes a tenth of a second or so, and as long as many gradients."""
+        cost = self.program.cost
+        return cost.fixed > _MANY_ENTRIES and self.data.rows * (cost.work + cost.fixed // 8) > _LONG_WORK
 
     @property
     def _is_quick(self) -> bool:

@@ -26,6 +26,7 @@ class RowSum(Criterion):
     def __post_init__(self) -> None:
         self.rows = self.function.data.nobs
         self.has_flat_cost = self.function.data.is_streamed or self.function.is_small
+        self.has_dear_hessian = not self.has_flat_cost and self.function.has_dear_hessian
 
     @cached_property
     def _sums_by_level(self) -> bool:
@@ -99,6 +100,7 @@ class Total(Criterion):
 
     def __post_init__(self) -> None:
         self.rows, self.has_flat_cost = self.likelihood.rows, self.likelihood.has_flat_cost
+        self.has_dear_hessian = self.likelihood.has_dear_hessian
 
     def evaluate(self, natural: Array) -> Evaluation:
         return self._add(self.likelihood.evaluate(natural), self.bonus.evaluate(natural))

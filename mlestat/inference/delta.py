@@ -50,9 +50,8 @@ def transform(quantity: VectorSum, vector: Array, basis: Array, layout: Layout) 
     beside = project(quantity.first(nearby)[1], basis)
     own, other = np.linalg.norm(slopes, axis=1), np.linalg.norm(beside, axis=1)
     stationary = (other > 1e4 * own) & (other > 1e-13 * np.abs(values))
-    return Transformed(
-        values / count, np.where(stationary[:, None], np.nan, slopes / count), own + other == 0, stationary
-    )
+    slopes = np.where((stationary | np.isnan(values))[:, None], np.nan, slopes)
+    return Transformed(values / count, slopes / count, (own + other == 0) & ~np.isnan(values), stationary)
 
 
 def over_batch(quantity: VectorSum, method: Callable[[VectorSum, Array], Any], vectors: Array) -> Any:

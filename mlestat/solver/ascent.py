@@ -1,6 +1,7 @@
 """Drives Newton's method from the host, starting on a subsample where there are many rows."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,6 @@ from mlestat.solver.objective import Evaluator, Objective
 WELL_CONDITIONED = 1e-8  # above this scaled eigenvalue, a plain Hessian gives standard errors to seven digits
 _ROUGH = Strategy(tolerance=0.5, boldness=0.2, patience=300)  # a subsample's maximum is many errors off anyway
 _MOST_GRADIENT_STEPS = 15
-_MANY = 60  # parameters
 _CLOSE = 5e-7  # the relative change that one more pass over many rows could make to the curvature
 
 
@@ -73,9 +73,9 @@ def _footprint(state: State) -> Footprint:
 
 
 def with_gradient_steps(objective: Objective, state: State) -> State:
-    """With many parameters a Hessian costs dozens of gradients, so those go on from where Newton's step ends."""
-    is_worthwhile = state.point.size >= _MANY and not objective.criterion.has_flat_cost
-    if not (is_worthwhile and state.undamped and state.curvature.is_definite and state.decrement > state.unit):
+    """Where a Hessian costs many gradients, those go on from where Newton's step ends."""
+    is_plain_step = state.undamped and state.curvature.is_definite and state.decrement > state.unit
+    if not (objective.criterion.has_dear_hessian and is_plain_step):
         return state
     point, _ = _follow_gradients(objective, state.point, state.curvature.root, 1e-9 * state.unit, 1.0)
     return state if np.array_equal(point, state.point) else state._replace(trial=point)
@@ -87,10 +87,10 @@ def climb_from_subsample(objective: Objective, start: Array, strategy: Strategy)
     A subsample that is unlike the whole may have lost a weak signal, and lead away from the start to another peak.
     It is then followed only if the criterion was concave all the way, and if it ends higher than the start.
     """
-    if (criterion := objective.criterion.subsample()) is None:
-        return None
-    objective.criterion.expect_gradients(objective.parameters.natural(start))
-    if (rough := _climb_roughly(Objective(criterion, objective.parameters), start)) is None:
+    criterion = objective.criterion.subsample()
+    if criterion is not None or objective.criterion.has_dear_hessian:
+        objective.criterion.expect_gradients(objective.parameters.natural(start))
+    if criterion is None or (rough := _climb_roughly(Objective(criterion, objective.parameters), start)) is None:
         return None
     unit, share = rough.state.unit, criterion.rows / objective.criterion.rows
     guide = rough.state.curvature._replace(root=rough.state.curvature.root * np.sqrt(share))
@@ -104,7 +104,8 @@ def climb_from_subsample(objective: Objective, start: Array, strategy: Strategy)
     if not (exact.is_finite and (is_alike or rough.was_concave)):
         return None
     drift = 0.0 if is_alike and _will_not_drift(exact, guide, share, criterion.rows, unit) else np.inf
-    ascent = climb(objective.evaluate, point, strategy._replace(patience=50), unit, exact, drift)
+    aim = partial(with_gradient_steps, objective)
+    ascent = climb(objective.evaluate, point, strategy._replace(patience=50), unit, exact, drift, aim)
     assert ascent is not None
     end, was_concave = ascent.state.evaluation, rough.was_concave and ascent.was_concave
     is_alike = is_alike and (end is exact or _agrees(guide, end))

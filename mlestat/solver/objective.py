@@ -19,6 +19,7 @@ class Criterion(ABC):
     name = "log-likelihood"
     rows: Array = 1
     has_flat_cost = True  # whether a pass costs about the same with any derivatives
+    has_dear_hessian = False  # whether one costs many gradients, and enough time to be worth avoiding
     unit: float | None = None  # a change that matters, where that is known and need not be judged from the values
 
     @abstractmethod
