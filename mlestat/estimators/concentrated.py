@@ -22,8 +22,9 @@ from mlestat.solver.outcome import Cause
 
 _FEW = 0.15  # the share of the levels below which it pays to pick out their rows
 _CANCELLED = 1e-6  # the share of a curvature that the effects may leave before it is computed with more care
-_ABSORBED = 1e-22
-_MOST_CANCELLED, _WIDE = 128, 200
+_AMPLE, _ABSORBED = 0.1, 1e-22  # shares that cost at most one digit, and that are only rounding
+_MOST_CANCELLED = 128  # directions
+_WIDE = 200  # columns
 
 
 class Best(NamedTuple):
@@ -166,12 +167,12 @@ class Concentrated(Criterion):
         (_, gradient, hessian, _), curved = best.evaluation, best.gross > 0
         scale = np.sqrt(best.gross[curved])
         scaled = hessian[np.ix_(curved, curved)] / -scale / scale[:, None]
-        if is_definite(scaled - _CANCELLED * np.eye(scale.size)):
+        if (np.abs(scaled.diagonal()) > _AMPLE).all() or is_definite(scaled - _CANCELLED * np.eye(scale.size)):
             return best
         eigenvalues, vectors = np.linalg.eigh(scaled)
-        if not (count := min(np.count_nonzero(np.abs(eigenvalues) < _CANCELLED), _MOST_CANCELLED)):
+        if not (count := min(int(np.sum(np.abs(eigenvalues) < _CANCELLED)), _MOST_CANCELLED)):
             return best
-        moves, duals = np.zeros((2, curved.size, max(1 << int(count - 1).bit_length(), 4)))  # few shapes to compile
+        moves, duals = np.zeros((2, curved.size, max(1 << (count - 1).bit_length(), 4)))  # few shapes to compile
         flattest = vectors[:, np.argsort(np.abs(eigenvalues))[:count]]
         moves[curved, :count], duals[curved, :count] = flattest / scale[:, None], flattest * scale[:, None]
         hessian = (hessian + hessian.T) / 2  # or its rounding errors would be mended in neither triangle
