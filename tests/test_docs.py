@@ -27,7 +27,10 @@ CLASSES = {
     "Study": (Study, set()),
     "Test": (TestResult, {"brief", "chi_square"}),
     "Table": (Summary, set()),
-    "Design": (Design, {"coding", "evaluate", "find_column", "require_coded_as", "require_finite", *dir(dict)}),
+    "Design": (
+        Design,
+        {"coding", "evaluate", "find_column", "frame_columns", "require_coded_as", "require_finite", *dir(dict)},
+    ),
     "Support": (ml.Support, set()),
 }
 

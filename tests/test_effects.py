@@ -186,17 +186,19 @@ def test_a_group_with_no_counts_has_no_maximum(data):
     assert_allclose(np.delete(flat(fit.se), 7), by_statsmodels(rest, np.delete(dummies(rest), 7, 1)).bse, rtol=1e-6)
 
 
-def test_groups_with_no_counts_are_no_clusters_and_identify_nothing(data):
-    empty, region = data["group"] % 6 < 2, data["group"] % 6
+@pytest.mark.parametrize("options", [{}, {"starts": 1}], ids=["concentrated", "dense"])
+def test_groups_with_no_counts_are_no_clusters_and_identify_nothing(data, options):
+    empty, region = data["group"] % 30 < 1, data["group"] % 30
     data = data | {"y": data["y"] * ~empty}
-    fit = ml.mle(poisson, data, START, cov=ml.cluster(region), strict=False)
+    fit = ml.mle(poisson, data, START, cov=ml.cluster(region), strict=False, **options)
     rest = {name: column[~empty] for name, column in data.items()}
-    options = {"cov_type": "cluster", "cov_kwds": {"groups": region[~empty], "use_correction": False}}
-    peer = by_statsmodels(rest, dummies(rest)[:, dummies(rest).any(axis=0)], **options)
-    assert_allclose(fit.se["beta"], peer.bse[-2:] * np.sqrt(4 / 3), rtol=1e-6)
-    assert "4 clusters" in str(fit)
+    theirs = {"cov_type": "cluster", "cov_kwds": {"groups": region[~empty], "use_correction": False}}
+    peer = by_statsmodels(rest, dummies(rest)[:, dummies(rest).any(axis=0)], **theirs)
+    assert_allclose(fit.se["beta"], peer.bse[-2:] * np.sqrt(29 / 28), rtol=1e-6)
+    assert "29 clusters" in str(fit)
+    assert np.isnan(fit.with_cov(ml.cluster(empty)).se["beta"]).all()
     data["x"] = np.c_[data["x"][:, 0], data["x"][:, 1] * empty]
-    assert np.isnan(ml.mle(poisson, data, START, strict=False).se["beta"]).tolist() == [False, True]
+    assert np.isnan(ml.mle(poisson, data, START, strict=False, **options).se["beta"]).tolist() == [False, True]
 
 
 def test_groups_of_very_different_sizes_converge(data):

@@ -240,11 +240,12 @@ def test_the_same_pandas_index_in_another_order_is_refused():
         (ordered, {"weights": frame["w"]}),
         (ordered, {"cov": ml.cluster(frame["w"])}),
         (ml.design(ordered, y="y"), {"frequencies": frame["w"]}),
-        ({"y": ordered["y"], "x": frame}, {}),
+        ({"y": ordered["y"], "other": frame.set_axis([*"abcd"]), "x": frame}, {}),
     ]:
         with pytest.raises(ml.InputError, match="same pandas index in different orders"):
             ml.mle(loglik, data, 0.0, **options)
-    for weights in (ordered["w"], pd.Index(ordered["w"]), ordered["w"].set_axis([*"abcd"])):
+    same = ordered["w"]
+    for weights in (same, pd.Index(same), same.set_axis([*"abcd"]), same.set_axis(same.index.astype("Int64"))):
         assert_allclose(ml.mle(loglik, ordered, 0.0, weights=weights).params, 1.6)
 
 

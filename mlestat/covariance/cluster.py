@@ -19,6 +19,8 @@ from mlestat.inputs.layout import listing
 from mlestat.inputs.parts import PartedData
 from mlestat.numerics.arrays import Array, is_traced, namespace
 
+_CERTAIN = 1e-7  # the most that is left of a log-likelihood whose limit is zero
+
 
 def cluster(*labels: Any) -> Covariance:
     """Allow rows that share a label to be dependent. Several sets of labels give the multiway covariance.
@@ -51,6 +53,7 @@ class Cluster(Robust):
     groupings: Sequence[tuple[Array, int]] = ()
     signs: Sequence[int] = ()
     copies: Array | None = None  # in a resample, how many distinct clusters each one stands for
+    informative: Sequence[int] = ()  # how many clusters of each grouping count, if not all do
 
     def bind(self, data: Data) -> "Cluster":
         if isinstance(data, PartedData):
@@ -58,7 +61,7 @@ class Cluster(Robust):
             return self
         # Each group of by= binds it again, and must not read the labels of all rows anew.
         labels = self.labels if self.groupings else [read_labels(data, source, "ml.cluster") for source in self.labels]
-        return replace(self._grouped([data.select(own) for own in labels]), labels=labels)
+        return replace(self._grouped([data.select(own) for own in labels]), labels=labels, informative=())
 
     def _grouped(self, labels: Sequence[np.ndarray]) -> "Cluster":
         ways = [number(own) for own in labels]
@@ -70,12 +73,25 @@ class Cluster(Robust):
         return replace(self, groupings=[*ways, *crossed], signs=signs)
 
     def meat(self, vectors: RowVectors) -> Meat:
+        grouped, sums = self._sums(vectors)
+        meat = grouped._meat(sums)
+        return meat._replace(matrix=meat.matrix * self._spoiled_if_empty(vectors.data))
+
+    def counting(self, sizes: RowVectors) -> "Cluster":
+        """With only those clusters in G that have some row whose log-probability is not zero."""
+        counts = [np.sum(~(own < _CERTAIN * min(own.mean(), 1))) for own in self._sums(sizes)[1]]
+        return replace(self, informative=list(map(int, counts)))
+
+    def _sums(self, vectors: RowVectors) -> tuple["Cluster", Sequence[Array]]:
         if not isinstance(vectors.data, PartedData):
-            meat = self._meat(vectors.totals(*self.groupings))
-            return meat._replace(matrix=meat.matrix * self._spoiled_if_empty(vectors.data))
+            return self, vectors.totals(*self.groupings)
         cells = sum_by_labels(vectors, self.labels)
         grouped = self._grouped(cells.labels)
-        return grouped._meat([cells.within(*grouping) for grouping in grouped.groupings])
+        return grouped, [cells.within(*grouping) for grouping in grouped.groupings]
+
+    @property
+    def _counts(self) -> Sequence[int]:
+        return self.informative or [count for _, count in self.groupings]
 
     def _spoiled_if_empty(self, data: Data) -> Array:
         """One, or NaN. Under a trace G is fixed before it is known whether any cluster has lost all its rows."""
@@ -88,7 +104,7 @@ class Cluster(Robust):
         matrix: Array = 0.0
         for totals, factor in zip(sums, self.factors()):
             matrix += (totals.T * factor) @ totals if np.ndim(factor) else factor * (totals.T @ totals)
-        counts = [count for _, count in self.groupings[: len(self.labels)]]
+        counts = self._counts[: len(self.labels)]
         sizes = listing([f"{count:,}" for count in counts])
         label = f"clustered ({sizes} clusters, factor G/(G-1), t with {min(counts) - 1:,} df)"
         return Meat(matrix, label, min(counts) - 1)
@@ -102,4 +118,4 @@ class Cluster(Robust):
 
     def factors(self) -> list[Array]:
         copies = 1 if self.copies is None else namespace(self.copies).where(self.copies > 0, self.copies, 1)
-        return [sign * count / (count - 1) / copies for sign, (_, count) in zip(self.signs, self.groupings)]
+        return [sign * count / (count - 1 or np.nan) / copies for sign, count in zip(self.signs, self._counts)]

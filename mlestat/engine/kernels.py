@@ -17,6 +17,11 @@ def values(rows: Rows, parameters: Array) -> Array:
     return rows.each(partial(rows.at, parameters))
 
 
+def sizes(rows: Rows, parameters: Array, _: Array) -> Array:
+    """Each row's absolute value, as a vector of one."""
+    return jnp.abs(values(rows, parameters)).reshape(rows.weights.size, -1).sum(axis=1, keepdims=True)
+
+
 def total(rows: Rows, parameters: Array) -> Array:
     return jnp.tensordot(rows.weights, values(rows, parameters), 1)
 

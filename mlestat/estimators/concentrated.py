@@ -126,6 +126,11 @@ class Concentrated(Criterion):
         best = self._complete(best.natural, np.where(cleared, effects, best.effects)) if cleared.any() else best
         return best, {cause: own & ~cleared for cause, own in causes.items()}, signs * ~cleared
 
+    def fading(self, best: Best, signs: np.ndarray) -> np.ndarray:
+        """The other parameters that only runaway levels inform: their curvature goes as those run further."""
+        further = self.whole(best.natural, best.effects + signs * np.abs(best.effects) / 2)
+        return np.abs(self.lookups.derivatives(further, self._slots, self.lookup)[2].diagonal()) < best.gross / 10
+
     def by_level(self, natural: np.ndarray, effects: np.ndarray, wanted: np.ndarray) -> Levels:
         whole, levels, factors = self.whole(natural, effects), self.levels, self.lookups.factors
         rows = np.flatnonzero(wanted[levels]) if wanted.mean() < _FEW else None

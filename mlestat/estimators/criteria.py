@@ -17,6 +17,7 @@ from mlestat.solver.objective import Criterion
 
 _FEWEST_POINTS, _WORTH_COMPILING = 8, 100_000  # to evaluate in one pass; the second is points times rows
 _WORTH_LOOKING_UP = 2_000_000  # rows times parameters
+_MOST_LOOKUPS = 8  # in one row, whose memory grows with their square
 
 
 @dataclass
@@ -35,7 +36,8 @@ class RowSum(Criterion):
         if data.is_traced:
             return False
         rows = data.rows if data.is_part or data.is_streamed or data.is_joint else data.length
-        return rows * program.cost.read > _WORTH_LOOKING_UP and bool(find_tables(program.graph))
+        is_large = rows * program.cost.read > _WORTH_LOOKING_UP
+        return is_large and 0 < sum(map(len, find_tables(program.graph).values())) <= _MOST_LOOKUPS
 
     def evaluate(self, natural: Array) -> Evaluation:
         if self._sums_by_level:

@@ -9,6 +9,7 @@ import numpy as np
 from mlestat.covariance.effects import Effects, effects_meat
 from mlestat.covariance.kinds import Covariance, Variance
 from mlestat.engine.lookups import find_tables
+from mlestat.engine.rows import RowFunction
 from mlestat.engine.sums import VectorSum
 from mlestat.engine.vectors import RowVectors
 from mlestat.engine.wide import in_long_tiles, without_leaf
@@ -20,7 +21,6 @@ from mlestat.estimators.penalties import OfParameters
 from mlestat.fitting import host
 from mlestat.fitting.large import LargeSolution
 from mlestat.fitting.problem import Solution
-from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import Array
 from mlestat.numerics.limits import MOST_DENSE, MOST_ENTRIES
 from mlestat.solver.objective import Criterion
@@ -49,17 +49,17 @@ class ConcentratedLikelihood(Likelihood):
         return (value if self.penalty is None else self.profile.value(natural)) * self.data.weight_scale
 
     def linearise(self, natural: Array, basis: Array) -> tuple[Array, RowVectors]:
-        profile, best = self.profile, self.profile.best(natural)
-        assert best is not None
+        profile, best = self.profile, self._best(natural)
         vectors = profile.lookups.scores(profile.whole(natural, best.effects), profile.directions(best, basis))
         return basis, vectors if self.penalty is None else vectors.centred()
 
-    def on_rows(self, rows: np.ndarray, whole: Parameters, effects: np.ndarray) -> "ConcentratedLikelihood":
-        """The same on some of the kept rows, with a start for the effects."""
-        function = self.function.on(self.data.only(rows))
-        profile = Concentrated(function, whole, self.profile.leaf)
-        profile.origin = effects
-        return replace(self, function=function, profile=profile)
+    def log_densities(self, natural: Array) -> tuple[RowFunction, Array]:
+        return self.profile.lookups.at(self.profile.whole(natural, self._best(natural).effects))
+
+    def _best(self, natural: Array) -> Best:
+        best = self.profile.best(natural)
+        assert best is not None
+        return best
 
     def release(self) -> None:
         self.profile.lookups.function.release()
@@ -76,7 +76,7 @@ class EffectsSolution(LargeSolution):
         return self.reduced.loglik(self.best.natural, self.outcome.value)
 
     def reported_variance(self) -> Variance:
-        basis, meat = self.reduced.variance(self.best.natural, self._frame, self._on_own_rows)
+        basis, meat = self.reduced.variance(self.best.natural, self._frame, self.counted_covariance)
         moves = self.reduced.profile.directions(self.best, basis)
         return Variance(np.where(self.unknown[:, None], np.nan, moves), meat)
 
@@ -89,20 +89,19 @@ class EffectsSolution(LargeSolution):
             return np.concatenate([block[:, 1] for _, block in blocks]) * spread[profile.levels]
 
         vectors = self.reduced.linearise(best.natural, self._frame)[1]
-        meat = effects_meat(self._on_own_rows, vectors, profile.levels, spread.size, own_scores)
+        meat = effects_meat(self.counted_covariance, vectors, profile.levels, spread.size, own_scores)
         self.reduced.release()
         return Effects(profile.span.start, spread, *meat)
 
     def beside_table(self, quantity: VectorSum | None) -> tuple[Solution, VectorSum | None] | None:
-        solution = Solution(self.reduced, self.inner, self._on_own_rows)
+        solution = Solution(self.reduced, self.inner, self.counted_covariance)
         if quantity is None:
             return solution, None
         function = without_leaf(quantity.function, self.reduced.profile.leaf)
         return None if function is None else (solution, VectorSum(function))
 
-    @cached_property
-    def _on_own_rows(self) -> Covariance:
-        return self.covariance if self.reduced.data is self.problem.data else self.covariance.bind(self.reduced.data)
+    def _log_densities(self) -> tuple[RowFunction, Array]:
+        return self.reduced.log_densities(self.best.natural)
 
     @property
     def _frame(self) -> np.ndarray:
@@ -133,7 +132,7 @@ def solve(
     problem: Likelihood, reduced: ConcentratedLikelihood, covariance: Covariance, solver: Any
 ) -> EffectsSolution | None:
     """None if there is no start at which every effect has a smooth maximum."""
-    if (inner := _search(reduced, covariance, solver, reduced.start())) is None:
+    if (inner := _search(reduced, covariance, solver)) is None:
         start, layout = problem.parameters.natural(problem.start()), problem.parameters.layout
         if text := in_long_tiles(problem.function).explain_not_finite(start, "The log-likelihood", layout):
             raise InputError(text)
@@ -145,13 +144,6 @@ def solve(
     limits = profile.scale.expand(np.where(signs != 0, signs * np.inf, best.effects))[0]
     on_edge = (signs != 0) & np.isfinite(limits)
     causes |= {Cause.CONSTRAINT: on_edge, Cause.RUNAWAY: (signs != 0) & ~on_edge}
-    if (spent := _spent(profile, best, causes[Cause.RUNAWAY])).any() and not spent.all():
-        reduced = reduced.on_rows(np.flatnonzero(~spent), problem.parameters, best.effects)
-        beside = inner.point * (1 + 1e-7)  # a search that starts exactly where it ends is suspect
-        again = _search(reduced, covariance, None, beside if inner.cause is Cause.REGULAR else reduced.start())
-        if again is None or (best := reduced.profile.best(reduced.parameters.natural(again.point))) is None:
-            return None
-        inner = replace(again, iterations=inner.iterations + again.iterations)
     blamed = {cause: profile.join(np.zeros_like(inner.culprits), own) for cause, own in causes.items() if own.any()}
     own = profile.join(inner.culprits, _following(reduced, inner, best))
     blamed[inner.cause] = blamed.get(inner.cause, False) | own
@@ -165,18 +157,14 @@ def solve(
     outcome = replace(inner, cause=cause, point=point, root=np.zeros((point.size, 0)), estimate=estimate)
     outcome = replace(outcome, culprits=blamed[cause], heading=heading)
     unknown = (np.any(list(blamed.values()), axis=0) | (inner.cause not in _WITH_ERRORS)) & ~parameters.held
+    if (running := signs * ~on_edge).any():
+        unknown |= profile.join(profile.fading(best, running), running != 0)
     return EffectsSolution(problem, outcome, covariance, reduced=reduced, inner=inner, best=best, unknown=unknown)
 
 
-def _spent(profile: Concentrated, best: Best, running: np.ndarray) -> np.ndarray:
-    """The rows that a runaway effect makes certain. They inform nothing, and must not count towards the clusters."""
-    if running.any():
-        running = running & (profile.by_level(best.natural, best.effects, running).magnitude < 1e-9)
-    return running[profile.levels]
-
-
-def _search(reduced: ConcentratedLikelihood, covariance: Covariance, solver: Any, start: np.ndarray) -> Outcome | None:
+def _search(reduced: ConcentratedLikelihood, covariance: Covariance, solver: Any) -> Outcome | None:
     """A term that the effects absorb is the commonest mistake, so it is looked for first."""
+    start = reduced.start()
     first = reduced.profile.best(reduced.parameters.natural(start))
     if first is not None and (ridge := find_ridge(reduced.objective, start, first.gross)) is not None:
         return ridge

@@ -103,6 +103,9 @@ class Likelihood(Problem):
     def model(self) -> RowFunction | None:
         return None if self.refuse_criteria() else self.function
 
+    def log_densities(self, natural: Array) -> tuple[RowFunction, Array] | None:
+        return self.function, natural
+
     def expected_information(self, natural: Array, basis: Array, covariance: Expected) -> Array:
         assert not isinstance(covariance, Declared)
         return covariance.information(self.function, self.parameters.layout, natural, basis)

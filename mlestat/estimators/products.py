@@ -102,7 +102,10 @@ class ProductSolution(LargeSolution):
             return self.problem.variance(self.natural, basis, self.covariance)
         vectors = RowVectors(self.objective.terms[0], slopes, (self.natural, basis))
         vectors = vectors.centred() if self.problem.is_penalised else vectors
-        return Variance(basis, self.covariance.meat(vectors))  # type: ignore[attr-defined]
+        return Variance(basis, self.counted_covariance.meat(vectors))  # type: ignore[attr-defined]
+
+    def _log_densities(self) -> tuple[RowFunction, Array]:
+        return self.objective.terms[0], self.natural
 
 
 def solve(problem: Likelihood, covariance: Covariance, solver: Any) -> ProductSolution:

@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from mlestat.covariance.cluster import Cluster
 from mlestat.covariance.kinds import Covariance, Meat, OuterProduct, Robust, Sandwich, Variance
+from mlestat.engine import kernels
 from mlestat.engine.rows import RowFunction
 from mlestat.engine.vectors import RowVectors
 from mlestat.errors import InputError
@@ -164,6 +167,10 @@ class Problem(ABC):
         """The log-density of a row, if there is one."""
         return None
 
+    def log_densities(self, natural: Array) -> tuple[RowFunction, Array] | None:
+        """A function and a point that give each row's term of the log-likelihood, if there is one."""
+        return None
+
     def release(self) -> None:
         self.function.release()
 
@@ -199,6 +206,17 @@ class Solution:
     def loglik(self) -> Array | None:
         return self.problem.loglik(self.natural, self.outcome.value)
 
+    @cached_property
+    def counted_covariance(self) -> Covariance:
+        """At a limit or an edge, a cluster whose rows have all become certain no longer counts as one."""
+        is_at_limit = self.outcome.cause in (Cause.RUNAWAY, Cause.CONSTRAINT)
+        if not (is_at_limit and isinstance(self.covariance, Cluster)) or (found := self._log_densities()) is None:
+            return self.covariance
+        return self.covariance.counting(RowVectors(found[0], kernels.sizes, (found[1], np.eye(1))))
+
+    def _log_densities(self) -> tuple[RowFunction, Array] | None:
+        return self.problem.log_densities(self.natural)
+
     def reported_variance(self) -> Variance:
         """With NaN in the basis for each element that has no valid standard error."""
         outcome, held, basis = self.outcome, self.problem.parameters.held, self.basis
@@ -208,7 +226,7 @@ class Solution:
             return Variance(np.where(held, 0, np.nan)[:, None], Meat(np.ones((1, 1)), "none"))
         try:
             with np.errstate(all="ignore"):
-                basis, meat = self.problem.variance(self.natural, basis, self.covariance)
+                basis, meat = self.problem.variance(self.natural, basis, self.counted_covariance)
         except InputError:
             if outcome.cause.status.ok:
                 raise

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
 from numbers import Number
 from typing import Any
 
@@ -112,12 +111,16 @@ def read_columns(data: Any, may_be_empty: bool = False) -> tuple[Outline, list[C
 
 def require_aligned(columns: Iterable[Column]) -> None:
     """Rows are matched by position. With the same labels in two orders, a pandas user would expect otherwise."""
-    for one, other in pairwise(column for column in columns if column.index is not None):
-        if not one.index.equals(other.index) and set(one.index) == set(other.index):
+    distinct: list[Column] = []
+    for column in columns:
+        if column.index is None or any(column.index.equals(other.index) for other in distinct):
+            continue
+        for other in (other for other in distinct if tables.are_shuffled(column.index, other.index)):
             raise InputError(
-                f"{other.name!r} and {one.name!r} have the same pandas index in different orders. To match their rows "
-                "by label, put one in the order of the other with reindex. To match them by position, use to_numpy()."
+                f"{column.name!r} and {other.name!r} have the same pandas index in different orders. To match their "
+                "rows by label, put one in the order of the other with reindex. For position, use to_numpy()."
             )
+        distinct.append(column)
 
 
 def read_column(name: str, leaf: Any) -> Column:

@@ -174,7 +174,7 @@ class Data:
         if column.shape != (self.length,):
             raise InputError(f"{option} needs one value for each of {self.length:,} rows, not shape {column.shape}.")
         if column.index is not None:
-            require_aligned([*(self.columns if self.design is None else self.design.frame_columns), column])
+            require_aligned([*(self.columns if self.design is None else self.design.frame_columns()), column])
         return column
 
     def prepare(self, read: Sequence[int], frequencies: Any, weights: Any, missing: str) -> "Data":

@@ -2,7 +2,7 @@
 
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -136,9 +136,8 @@ class Design(Mapping[str, np.ndarray]):
                     "data with the design that was fitted, as in data.apply(frame)."
                 )
 
-    @property
-    def frame_columns(self) -> Iterable[Column]:
-        return self._frame.columns.values()
+    def frame_columns(self) -> list[Column]:
+        return list(self._frame.columns.values())
 
     def find_column(self, name: str, option: str) -> Column:
         """The column of the frame, or the scalar, that an option such as `weights` names."""

@@ -43,6 +43,13 @@ def index_of(data: Any) -> Any:
     return native.index if pandas and isinstance(native, pandas.Series | pandas.DataFrame) else None
 
 
+def are_shuffled(one: Any, other: Any) -> bool:
+    """Whether two pandas indexes have the same labels in different orders, whatever their types of label."""
+    labels = np.concatenate([index.to_flat_index().to_numpy(object, na_value=None) for index in (one, other)])
+    first, second = np.split(sys.modules["pandas"].factorize(labels)[0], 2)
+    return bool((first != second).any() and (np.sort(first) == np.sort(second)).all())
+
+
 def is_frame(table: Any) -> bool:
     return hasattr(table, "columns")
 
