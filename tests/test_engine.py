@@ -201,6 +201,21 @@ def test_special_functions_under_the_users_own_vmap(betaln):
     assert_allclose(value(shapes, shapes, (0, 1)), expected(shapes, shapes.T))
 
 
+@pytest.mark.parametrize("length", [1200, 1201])
+def test_a_long_scan(length):
+    def filtered(p, y):
+        def step(carry, pair):
+            level, count = carry
+            error = pair[0] - level.sum() * pair[1]
+            return (jnp.tanh(level * p["b"] + p["a"] * error), count + 1), (error, level * count)
+
+        (last, _), (errors, levels) = jax.lax.scan(step, (p["b"], 0), (y, jnp.cos(y)))
+        decayed = jax.lax.fori_loop(0, length, lambda _, own: own * jnp.cos(p["a"] / 20), y[0])
+        return last.sum() + decayed - errors**2 @ np.linspace(0, 1, length) + levels[::7].mean()
+
+    assert_exact(filtered, np.random.default_rng(0).normal(size=(2, length)), {"a": 0.3, "b": np.array([0.5, -0.2])})
+
+
 def test_a_while_loop():
     assert_exact(loop_of_varying_length, DATA, SMALL, loop_unrolled)
 

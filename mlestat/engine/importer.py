@@ -13,6 +13,7 @@ from mlestat.engine.centring import centre_body
 from mlestat.engine.graph import DATA, PARAMETERS, Graph, Node, ancestry, evaluate
 from mlestat.engine.guard import guard, is_elementwise
 from mlestat.engine.ranges import Shadows
+from mlestat.engine.stretches import in_stretches
 from mlestat.numerics import jaxprs
 from mlestat.numerics.arrays import Array
 
@@ -121,7 +122,7 @@ class _Importer:
             work *= params.get("length", _TYPICAL_TRIPS if equation.name == "while" else 1)
         # A nested body keeps the types with which it was traced.
         declared = [getattr(atom, "aval", atom).dtype for atom in equation.inputs]
-        call = equation.bind(params)
+        call = in_stretches(equation, params)
 
         def function(*inputs: Array) -> Any:
             return jax.tree.map(lambda out: _cast(out, _wide(out.dtype)), call(*map(_cast, inputs, declared)))

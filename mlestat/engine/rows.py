@@ -24,7 +24,7 @@ from mlestat.numerics.jaxprs import raw_bits
 
 _SUBSAMPLE_SHARE, _LARGEST_SUBSAMPLE = 8, 1 << 17
 _ROWS_PER_PARAMETER = 60
-_HEAVY_ROW = 20_000  # operations; such a row holds a whole panel or integral, and tells as much as many others
+_HEAVY_ROW = 1000  # operations for each parameter: a whole panel or integral, which tells as much as many light rows
 _SMALL_WORK, _LONG_WORK = 300_000, 100_000_000
 _MANY_ENTRIES = 40
 _OVERFLOWING = 1e100
@@ -102,7 +102,7 @@ class RowFunction:
     def subsample(self) -> "RowFunction | None":
         """The function on rows spread over all the data, if there are enough for that to pay."""
         least = max(_ROWS_PER_PARAMETER * sum(leaf.size for leaf in self.program.graph.leaves), 1000)
-        if self.program.cost.work > _HEAVY_ROW and self.program.graph.output.size == 1:
+        if (cost := self.program.cost).work > _HEAVY_ROW * cost.fixed**0.5 and self.program.graph.output.size == 1:
             least //= 6
         size = min(self.data.rows // _SUBSAMPLE_SHARE, max(_LARGEST_SUBSAMPLE, 10 * least))
         return self.sample(size) if size >= least and not self._is_quick else None

@@ -128,7 +128,7 @@ class Concentrated(Criterion):
 
     def fading(self, best: Best, signs: np.ndarray) -> np.ndarray:
         """The other parameters that only runaway levels inform: their curvature goes as those run further."""
-        further = self.whole(best.natural, best.effects + signs * np.abs(best.effects) / 2)
+        further = self.whole(best.natural, best.effects + signs * np.abs(best.effects - self.origin) / 2)
         return np.abs(self.lookups.derivatives(further, self._slots, self.lookup)[2].diagonal()) < best.gross / 10
 
     def by_level(self, natural: np.ndarray, effects: np.ndarray, wanted: np.ndarray) -> Levels:

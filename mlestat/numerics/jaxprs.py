@@ -80,6 +80,17 @@ def nested_equations(params: Any) -> Iterator[Equation]:
                 yield from nested_equations(equation.params)
 
 
+def scan_counts(scan: Equation) -> tuple[int, int] | None:
+    """How many inputs are the same at each step, and how many are carried, if the shapes of its body tell."""
+    body = read(scan.params["jaxpr"])
+    if (len(body.inputs), len(body.outputs)) != (len(scan.inputs), len(scan.outputs)):
+        return None
+    rank = lambda atom: getattr(atom, "aval", atom).ndim
+    unscanned = lambda outer, inner: sum(rank(one) == rank(other) for one, other in zip(outer, inner))
+    carried = unscanned(scan.outputs, body.outputs)
+    return unscanned(scan.inputs, body.inputs) - carried, carried
+
+
 def is_jaxpr(value: Any) -> bool:
     return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 
