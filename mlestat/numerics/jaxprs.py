@@ -85,7 +85,7 @@ def scan_counts(scan: Equation) -> tuple[int, int] | None:
     body = read(scan.params["jaxpr"])
     if (len(body.inputs), len(body.outputs)) != (len(scan.inputs), len(scan.outputs)):
         return None
-    rank = lambda atom: getattr(atom, "aval", atom).ndim
+    rank = lambda atom: (atom if isinstance(atom, np.ndarray) else atom.aval).ndim
     unscanned = lambda outer, inner: sum(rank(one) == rank(other) for one, other in zip(outer, inner))
     carried = unscanned(scan.outputs, body.outputs)
     return unscanned(scan.inputs, body.inputs) - carried, carried
