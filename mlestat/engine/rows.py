@@ -26,7 +26,7 @@ _SUBSAMPLE_SHARE, _LARGEST_SUBSAMPLE = 8, 1 << 17
 _ROWS_PER_PARAMETER = 60
 _HEAVY_ROW = 1000  # operations for each parameter: a whole panel or integral, which tells as much as many light rows
 _SMALL_WORK, _LONG_WORK = 300_000, 100_000_000
-_MANY_ENTRIES = 40
+_MANY_ENTRIES = 40  # of a Hessian
 _OVERFLOWING = 1e100
 
 

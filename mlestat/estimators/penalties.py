@@ -65,7 +65,7 @@ class Jeffreys:
 
     def verify(self, function: RowFunction, parameters: Parameters, outcome: Outcome) -> None:
         """Refuse the estimate unless the matrix behind it was the expected information."""
-        natural, basis = parameters.natural(outcome.point), parameters.jacobian(outcome.point) @ outcome.root
+        natural, basis = parameters.natural(outcome.point), parameters.push(outcome.point, outcome.root)
         if self.expected is not None:
             self.expected.information(function, parameters.layout, natural, basis)
         elif not _is_canonical(function, natural + basis.sum(axis=1) / 10, basis):

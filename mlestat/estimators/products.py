@@ -19,7 +19,7 @@ from mlestat.inputs.parameters import Parameters
 from mlestat.numerics.arrays import Array
 from mlestat.solver import truncated
 from mlestat.solver.first_stage import first_stage
-from mlestat.solver.jumps import holds_jump
+from mlestat.solver.jumps import jumps_near
 from mlestat.solver.newton import Evaluation
 from mlestat.solver.objective import unit_of
 from mlestat.solver.outcome import Cause, Outcome
@@ -134,7 +134,7 @@ def solve(problem: Likelihood, covariance: Covariance, solver: Any) -> ProductSo
     if cause is Cause.REGULAR and edges.any():
         cause, estimate, culprits = Cause.CONSTRAINT, heading, parameters.on_edge(heading)
     measure = lambda at: objective.evaluate(at)[:2]
-    if cause.status.ok and problem.can_jump and holds_jump(measure, place.point, 1 / place.scale):
+    if cause.status.ok and problem.can_jump and jumps_near(measure, place.point, 1 / place.scale):
         cause, culprits = Cause.JUMP, ~parameters.held
     heading = np.where(heading == estimate, np.nan, heading)
     outcome = Outcome(cause, place.point, value, np.zeros((point.size, 0)), estimate, culprits, heading, iterations)

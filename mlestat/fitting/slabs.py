@@ -109,7 +109,7 @@ class SlabSolver:
 
         point, root = newton.finish(state), state.curvature.root
         value, natural = state.evaluation.value + state.decrement / 2, problem.parameters.natural(point)
-        basis, meat = problem.parameters.jacobian(point) @ root, jnp.eye(start.size)
+        basis, meat = problem.parameters.push(point, root), jnp.eye(start.size)
         if self.covariance is not None or is_resample:
             basis, (meat, self.label, _) = problem.variance(natural, basis, covariance)
         plain = state.certified & (state.curvature.eigenvalues[0] > WELL_CONDITIONED) & (state.creeping == 0)

@@ -115,11 +115,12 @@ def require_aligned(columns: Iterable[Column]) -> None:
     for column in columns:
         if column.index is None or any(column.index.equals(other.index) for other in distinct):
             continue
-        for other in (other for other in distinct if tables.are_shuffled(column.index, other.index)):
-            raise InputError(
-                f"{column.name!r} and {other.name!r} have the same pandas index in different orders. To match their "
-                "rows by label, put one in the order of the other with reindex. For position, use to_numpy()."
-            )
+        for other in distinct:
+            if tables.are_shuffled(column.index, other.index):
+                raise InputError(
+                    f"{column.name!r} and {other.name!r} have the same pandas index in different orders. To match "
+                    "their rows by label, put one in the order of the other with reindex. For position, use to_numpy()."
+                )
         distinct.append(column)
 
 

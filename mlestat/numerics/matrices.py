@@ -19,7 +19,7 @@ def inverse_root(matrix: Array) -> Array:
 
 
 def _invert_lower(lower: Array) -> Array:
-    """NumPy has no inverse for triangles. By halves, a large one takes a fifth of the time of `inv`."""
+    """NumPy has no inverse for triangles. Taking a large one by halves spares the work on its zeros."""
     if (xp := namespace(lower)) is not np or lower.ndim > 2 or (half := len(lower) // 2) < 32:
         return xp.linalg.inv(lower)
     first, last = _invert_lower(lower[:half, :half]), _invert_lower(lower[half:, half:])

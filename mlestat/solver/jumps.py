@@ -64,7 +64,7 @@ def unexplained(
     return gaps[xp.argmax(abs(gaps).reshape(len(steps), -1).sum(axis=1))]
 
 
-def holds_jump(measure: Callable[[Array], tuple[Array, Array]], point: np.ndarray, errors: np.ndarray) -> bool:
+def jumps_near(measure: Callable[[Array], tuple[Array, Array]], point: np.ndarray, errors: np.ndarray) -> bool:
     """`unexplained`, where no frame can be formed. `measure` takes coordinates, and gives a number and its gradient."""
 
     def along(step: np.ndarray) -> Array:

@@ -66,7 +66,7 @@ def _newton_step(at: Levels, point: np.ndarray, unit: Array) -> np.ndarray:
 
 
 def diagnose_each(
-    evaluate: Evaluator, point: np.ndarray, origin: np.ndarray, free: np.ndarray, unit: Array
+    evaluate: Evaluator, point: np.ndarray, origin: np.ndarray, free: np.ndarray, unit: float
 ) -> tuple[dict[Cause, np.ndarray], np.ndarray]:
     """The levels that are not at a regular maximum, by cause; and the sign in which each runaway is going."""
     at = evaluate(point, free)

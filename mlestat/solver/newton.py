@@ -13,7 +13,8 @@ from mlestat.numerics.matrices import inverse_root
 
 _FLAT = 1e-14  # an eigenvalue of the scaled curvature that rounding could have produced
 _DAMPINGS = 2.0 ** np.arange(-50.0, 1.0, 0.5)[:, None]
-_LARGE, _PROBES = 150, 64
+_LARGE = 150  # parameters, beyond which steps that take cubic time are avoided
+_PROBES = 64
 STEADY = 0.4  # along a path to infinity, a Newton step changes the curvature by a factor of e or more
 
 

@@ -96,7 +96,7 @@ def unsteady(site: Site, stations: Sequence[Station]) -> np.ndarray:
 
 
 def _errors(site: Site) -> np.ndarray:
-    return np.linalg.norm(site.objective.parameters.jacobian(site.point) @ site.root, axis=1)
+    return np.linalg.norm(site.objective.parameters.push(site.point, site.root), axis=1)
 
 
 def _irregular_elements(site: Site, doubted: np.ndarray) -> np.ndarray:
